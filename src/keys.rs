@@ -1,0 +1,94 @@
+//! Every name that Holdfast reads from or leaves in a cluster. Users and stored objects depend on them.
+
+pub const NAMESPACE: &str = "holdfast-system";
+/// The name that kube-apiserver, replicas and agents expect in a server's certificate.
+pub const SERVICE_DNS: &str = "holdfast.holdfast-system.svc";
+pub const GROUP: &str = "holdfast.dev";
+pub const GROUP_VERSION: &str = "holdfast.dev/v1";
+/// Keeps a token meant for the tunnel from opening the Kubernetes API, and the other way round.
+pub const TOKEN_AUDIENCE: &str = "holdfast.dev/tunnel";
+
+/// Names of the objects in `manifests/`, and of those that the servers create.
+pub mod object {
+    pub const SERVER: &str = "holdfast-server";
+    /// Both the agents' DaemonSet and their service account.
+    pub const AGENT: &str = "holdfast-agent";
+    pub const SERVICE: &str = "holdfast";
+    pub const TUNNEL_SERVICE: &str = "holdfast-tunnel";
+    pub const WEBHOOKS: &str = "holdfast";
+    pub const API_SERVICE: &str = "v1.holdfast.dev";
+    pub const CA_SECRET: &str = "holdfast-ca";
+    pub const LEADER_LEASE: &str = "holdfast-leader";
+    /// What the operator chose.
+    pub const SETTINGS: &str = "holdfast-settings";
+    /// What agents need in order to dial; the leader writes it.
+    pub const CONNECTION: &str = "holdfast-connection";
+}
+
+/// Keys in the settings and connection ConfigMaps.
+pub mod entry {
+    pub const TUNNEL_ADDRESS: &str = "tunnel-address";
+    pub const CA: &str = "ca.crt";
+}
+
+pub mod service {
+    pub const KEEP_NODE_PORTS: &str = "holdfast.dev/keep-node-ports";
+}
+
+pub mod daemon_set {
+    pub const UPGRADE_STRATEGY: &str = "apps.openyurt.io/upgrade-strategy";
+    pub const UPDATE_STRATEGY: &str = "apps.openyurt.io/update-strategy";
+    pub const OTA: &str = "apps.openyurt.io/ota";
+    pub const MAX_UNAVAILABLE: &str = "apps.openyurt.io/max-unavailable";
+    pub const PAUSED: &str = "holdfast.dev/paused";
+    pub const WAVE_LABEL: &str = "holdfast.dev/wave-label";
+    pub const WAVES: &str = "holdfast.dev/waves";
+    pub const WAVE_SOAK: &str = "holdfast.dev/wave-soak";
+    pub const WINDOW: &str = "holdfast.dev/maintenance-window";
+    pub const ALL: [&str; 9] =
+        [UPGRADE_STRATEGY, UPDATE_STRATEGY, OTA, MAX_UNAVAILABLE, PAUSED, WAVE_LABEL, WAVES, WAVE_SOAK, WINDOW];
+
+    /// The condition in `status` that tells how the rollout stands.
+    pub const ROLLED_OUT: &str = "RolledOut";
+}
+
+pub mod node {
+    /// A label.
+    pub const EDGE: &str = "openyurt.io/is-edge-worker";
+    pub const TIME_ZONE: &str = "holdfast.dev/time-zone";
+    pub const SUSPENDED: &str = "holdfast.dev/suspended";
+}
+
+pub mod pod {
+    /// The label by which Kubernetes ties a pod to a ControllerRevision.
+    pub const REVISION: &str = "controller-revision-hash";
+    /// The label of a pod that exists only to pull the images of the revision in its value.
+    pub const PULL: &str = "holdfast.dev/pull";
+    pub const REQUEST: &str = "holdfast.dev/upgrade-request";
+    pub const TARGET: &str = "holdfast.dev/upgrade-target";
+    /// A condition, named as OpenYurt's clients expect.
+    pub const NEED_UPGRADE: &str = "PodNeedUpgrade";
+    /// A condition, named as OpenYurt's clients expect.
+    pub const IMAGE_READY: &str = "PodImageReady";
+}
+
+pub mod lease {
+    /// The label of a Lease by which a replica announces itself.
+    pub const REPLICA: &str = "holdfast.dev/replica";
+    pub const ADDRESS: &str = "holdfast.dev/address";
+}
+
+pub mod config_map {
+    /// The label of a rollout's ledger; its value is the DaemonSet's UID.
+    pub const LEDGER: &str = "holdfast.dev/ledger";
+}
+
+/// A value without its white space and letter case, which never carry meaning.
+pub fn normalize(value: &str) -> String {
+    value.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// Reads `true` or `false`, however it is spaced or capitalised.
+pub fn boolean(value: &str) -> Option<bool> {
+    normalize(value).parse().ok()
+}
