@@ -1,0 +1,53 @@
+//! Certificates from cert-manager or the user's own CA, as files that may change at any time.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use super::{Credentials, Identity};
+
+/// Polling also sees a mounted Secret's swap of symbolic links, which file notifications easily miss.
+const POLL: Duration = Duration::from_secs(2);
+
+/// Reads `tls.crt`, `tls.key` and `ca.crt` in `folder`. Files that turn bad later leave the last good ones in force.
+pub async fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Result<Credentials> {
+    let parse = |[chain, key, bundle]: &[String; 3]| Identity::from_pem(chain, key, bundle.clone());
+    let mut in_force = read(&folder).await?;
+    let first = parse(&in_force).with_context(|| format!("cannot use the files in {}", folder.display()))?;
+    let (sender, credentials) = watch::channel(first);
+    tasks.spawn(async move {
+        let mut complaint = String::new();
+        loop {
+            tokio::time::sleep(POLL).await;
+            let loaded = match read(&folder).await {
+                Ok(files) if files == in_force => continue,
+                files => files.and_then(|files| Ok((parse(&files)?, files))),
+            };
+            match loaded.map_err(|error| format!("{error:#}")) {
+                Ok((identity, files)) => {
+                    info!("reloaded the certificate files");
+                    sender.send_replace(identity);
+                    (in_force, complaint) = (files, String::new());
+                }
+                Err(error) if error == complaint => {}
+                Err(error) => {
+                    warn!(error, "cannot use the changed certificate files; keeping the earlier ones");
+                    complaint = error;
+                }
+            }
+        }
+    });
+    Ok(credentials)
+}
+
+async fn read(folder: &Path) -> anyhow::Result<[String; 3]> {
+    let read = async |name| {
+        let path = folder.join(name);
+        tokio::fs::read_to_string(&path).await.with_context(|| format!("cannot read {}", path.display()))
+    };
+    Ok([read("tls.crt").await?, read("tls.key").await?, read("ca.crt").await?])
+}

@@ -1,0 +1,96 @@
+//! rustls settings that follow a certificate's renewal without a new listener.
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::Context;
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+
+use super::{Credentials, Identity, Roots, certificates};
+
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
+    PROVIDER.clone()
+}
+
+/// Asks for a client certificate and has the client prove that it holds the key, but **trusts none**.
+///
+/// One port serves callers from several CAs, each of which can change, so whoever acts on a connection first checks
+/// its chain against the [`Roots`] of that caller's role.
+pub fn server(credentials: Credentials) -> ServerConfig {
+    let mut config = ServerConfig::builder()
+        .with_client_cert_verifier(Arc::new(KeyHolder))
+        .with_cert_resolver(Arc::new(Current(credentials)));
+    // A resumed session would carry on a certificate that has since been replaced.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    config
+}
+
+/// For a replica that dials another.
+pub fn replica(identity: &Identity) -> ClientConfig {
+    let key = Arc::new(SingleCertAndKey::from(identity.key.clone()));
+    ClientConfig::builder().with_root_certificates(identity.roots.store.clone()).with_client_cert_resolver(key)
+}
+
+/// For an agent. `certificate` is PEM with a client certificate and its key, as a kubelet keeps it.
+pub fn agent(roots: &Roots, certificate: Option<&str>) -> anyhow::Result<ClientConfig> {
+    let builder = ClientConfig::builder().with_root_certificates(roots.store.clone());
+    let Some(pem) = certificate else { return Ok(builder.with_no_client_auth()) };
+    let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).context("it holds no private key")?;
+    Ok(builder.with_client_auth_cert(certificates(pem)?, key)?)
+}
+
+#[derive(Debug)]
+struct Current(Credentials);
+
+impl ResolvesServerCert for Current {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.borrow().key.clone())
+    }
+}
+
+#[derive(Debug)]
+struct KeyHolder;
+
+impl ClientCertVerifier for KeyHolder {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(&self, _: &CertificateDer, _: &[CertificateDer], _: UnixTime) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,70 @@
+//! Where agents dial.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use rustls::pki_types::DnsName;
+
+const DEFAULT_PORT: u16 = 8132;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// A DNS name or an IP address, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    /// Reads addresses that are parted by commas or white space.
+    pub fn list(text: &str) -> Result<Vec<Self>, String> {
+        text.split(|c: char| c == ',' || c.is_whitespace()).filter(|part| !part.is_empty()).map(str::parse).collect()
+    }
+
+    pub fn join(addresses: &[Self]) -> String {
+        addresses.iter().map(Self::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn is_ip(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok()
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let wrong = |cause: &str| format!("{text:?} {cause}; use HOST or HOST:PORT, such as tunnel.example.com:8132");
+        if text.contains("://") {
+            return Err(wrong("is a URL"));
+        }
+        let unbracketed = |host: &str| host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
+        if let Ok(ip) = unbracketed(text) {
+            return Ok(SocketAddr::new(ip, DEFAULT_PORT).into());
+        }
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) => (host, port.parse().ok().filter(|port| *port != 0)),
+            None => (text, Some(DEFAULT_PORT)),
+        };
+        let port = port.ok_or_else(|| wrong("has no port from 1 to 65535"))?;
+        if let Ok(ip) = unbracketed(host) {
+            return Ok(SocketAddr::new(ip, port).into());
+        }
+        DnsName::try_from(host).map_err(|_| wrong("has neither a DNS name nor an IP address"))?;
+        Ok(Self { host: host.trim_end_matches('.').to_ascii_lowercase(), port })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
