@@ -92,3 +92,9 @@ pub fn normalize(value: &str) -> String {
 pub fn boolean(value: &str) -> Option<bool> {
     normalize(value).parse().ok()
 }
+
+/// Whether `name` could name a pod, node or namespace, and so is safe in a URL's path.
+pub fn is_object_name(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(allowed)
+}

@@ -81,9 +81,24 @@ impl Cache {
     }
 
     /// A DaemonSet's pods, or the pull pods that prepare a pod's upgrade.
-    pub fn pods_of(&self, owner: &Uid) -> Vec<Arc<PodFacts>> {
+    pub fn pods_of(&self, namespace: &str, owner: &Uid) -> Vec<Arc<PodFacts>> {
         let pods = self.pods.read();
-        pods.look_up(pods.by_owner.get(owner))
+        let mut owned = pods.look_up(pods.by_owner.get(owner));
+        // Nothing stops a pod in another namespace from naming this owner.
+        owned.retain(|pod| pod.namespace == namespace);
+        owned
+    }
+
+    /// The pull pods that prepare some upgrade.
+    pub fn pulls(&self) -> Vec<Arc<PodFacts>> {
+        let pods = self.pods.read();
+        let mut pulls = pods.look_up(Some(&pods.pulls));
+        // Anyone who may create pods can put the label on one.
+        pulls.retain(|pull| {
+            let served = owner_of(pull).and_then(|uid| pods.all.get(uid));
+            served.is_some_and(|served| served.namespace == pull.namespace && !served.marks.is_empty())
+        });
+        pulls
     }
 
     /// Takes in a pod that was just read or written, ahead of the watch. One that has gone is not brought back.
@@ -179,6 +194,7 @@ struct Pods {
     all: HashMap<Uid, Arc<PodFacts>>,
     by_node: HashMap<NodeName, HashSet<Uid>>,
     by_owner: HashMap<Uid, HashSet<Uid>>,
+    pulls: HashSet<Uid>,
 }
 
 impl Pods {
@@ -196,12 +212,16 @@ impl Pods {
         if let Some(owner) = owner_of(&pod) {
             self.by_owner.entry(owner.clone()).or_default().insert(pod.uid.clone());
         }
+        if pod.pulls_for.is_some() {
+            self.pulls.insert(pod.uid.clone());
+        }
         self.all.insert(pod.uid.clone(), pod);
         true
     }
 
     fn remove(&mut self, uid: &Uid) {
         let Some(pod) = self.all.remove(uid) else { return };
+        self.pulls.remove(uid);
         unindex(&mut self.by_node, &pod.node, uid);
         if let Some(owner) = owner_of(&pod) {
             unindex(&mut self.by_owner, owner, uid);

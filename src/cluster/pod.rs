@@ -1,7 +1,7 @@
 //! A Pod, trimmed to what decisions need. Its kubelet can write what comes from status and annotations.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
+use k8s_openapi::api::core::v1::{ContainerStatus, ObjectReference, Pod, PodCondition, PodSpec};
 
 use super::{NodeName, Revision, Uid, Version};
 use crate::keys;
@@ -71,6 +71,29 @@ pub struct Marks {
 impl Marks {
     pub fn is_empty(&self) -> bool {
         self.request.is_none() && self.target.is_none() && self.need_upgrade.is_none()
+    }
+}
+
+impl PodFacts {
+    /// For an Event about this pod.
+    pub fn reference(&self) -> ObjectReference {
+        ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(self.namespace.clone()),
+            name: Some(self.name.clone()),
+            uid: Some(self.uid.to_string()),
+            ..Default::default()
+        }
+    }
+
+    pub fn has_restarted(&self) -> bool {
+        self.containers.iter().any(|container| container.restarts > 0)
+    }
+
+    /// The first reason that Kubernetes gives why the pod or one of its containers does not run.
+    pub fn first_stall(&self) -> Option<&Stall> {
+        self.stall.iter().chain(self.containers.iter().flat_map(|container| &container.stall)).next()
     }
 }
 

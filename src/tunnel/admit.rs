@@ -38,7 +38,7 @@ impl Doorkeeper {
     fn by_certificate(&self, chain: &Chain) -> anyhow::Result<Admitted> {
         let roots = self.kubelet_ca.borrow().clone().context("the cluster publishes no client CA")?;
         let subject = roots.verify_client(chain).context("the certificate is not from the cluster's client CA")?;
-        let node = subject.common_name.strip_prefix("system:node:").filter(|name| is_node_name(name));
+        let node = subject.common_name.strip_prefix("system:node:").filter(|name| keys::is_object_name(name));
         let node = node.filter(|_| subject.organizations.iter().any(|group| group == "system:nodes"));
         let node = node.with_context(|| format!("the certificate is for {:?}, not for a kubelet", subject.common_name))?;
         Ok(Admitted { node: node.into(), node_uid: None })
@@ -90,18 +90,17 @@ impl Doorkeeper {
     /// Returns when the Node that the agent was admitted for has been deleted.
     pub async fn revoked(&self, admitted: &Admitted) {
         let mut changed = self.cache.node_changed.subscribe(&admitted.node);
-        let mut seen = None;
+        let mut known = None;
         loop {
             let present = self.cache.node(&admitted.node).map(|node| node.uid.clone());
-            if seen.is_some() && present != seen {
+            // The cache may not have the Node yet.
+            if known.is_none() && present.is_some() {
+                known = admitted.node_uid.clone().or(present.clone());
+            }
+            if present != known {
                 return;
             }
-            seen = present.as_ref().and(admitted.node_uid.clone()).or(present);
             let _ = changed.changed().await;
         }
     }
-}
-
-fn is_node_name(name: &str) -> bool {
-    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
 }

@@ -1,0 +1,87 @@
+//! Ends the turns that are over. The cache only suggests which to look at; the proof is read live.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::{Api, Resource, ResourceExt};
+
+use super::consent;
+use super::worker::{CONCURRENCY, Worker};
+use crate::cluster::events::{self, Severity};
+use crate::cluster::{NodeName, PodFacts};
+use crate::upgrade::ledger::{Stored, Turn};
+use crate::upgrade::plan::Site;
+
+/// Time for Kubernetes' controller to notice a ready node that lacks its pod.
+const CONTROLLER_LAG: SignedDuration = SignedDuration::from_secs(30);
+
+enum End {
+    Proven(String),
+    Moot,
+}
+
+impl Worker {
+    /// Whether any turn ended.
+    pub(super) async fn settle(&self, sites: &[Site], stored: &mut Stored) -> anyhow::Result<bool> {
+        let checks: Vec<_> = sites
+            .iter()
+            .filter_map(|site| stored.ledger.turns.get(&site.name).map(|turn| self.check(site, turn)))
+            .collect();
+        let ends: Vec<_> = stream::iter(checks).buffer_unordered(CONCURRENCY).try_collect().await?;
+        let ends: Vec<_> = ends.into_iter().flatten().collect();
+        let mut ledger = stored.ledger.clone();
+        for (node, _) in &ends {
+            ledger.turns.remove(node);
+        }
+        stored.write(&self.shared.client, ledger).await?;
+        for (_, end) in &ends {
+            if let End::Proven(message) = end {
+                let about = self.daemon_set.object_ref(&());
+                events::record(&self.shared.client, about, Severity::Normal, "UpgradeProven", message).await;
+            }
+        }
+        Ok(!ends.is_empty())
+    }
+
+    async fn check(&self, site: &Site, turn: &Turn) -> kube::Result<Option<(NodeName, End)>> {
+        let client = &self.shared.client;
+        let end = match (&site.node, &site.pod) {
+            (None, _) => Api::<Node>::all(client.clone()).get_metadata_opt(site.name.as_str()).await?.is_none().then_some(End::Moot),
+            (_, Some(pod)) if turn.is_over(pod, None, self.min_ready()) => Some(End::Moot),
+            (Some(node), Some(pod)) if node.ready && turn.is_over(pod, Some(Timestamp::MAX), self.min_ready()) => {
+                self.prove(pod, turn).await?
+            }
+            (Some(node), None) if node.ready && Timestamp::now().duration_since(node.since.max(turn.since)) > CONTROLLER_LAG => {
+                self.is_no_longer_wanted(&site.name).await?.then_some(End::Moot)
+            }
+            _ => None,
+        };
+        Ok(end.map(|end| (site.name.clone(), end)))
+    }
+
+    async fn prove(&self, pod: &PodFacts, turn: &Turn) -> kube::Result<Option<End>> {
+        let client = &self.shared.client;
+        let heard = consent::lease(client, &pod.node).await?.and_then(|lease| Some(lease.spec?.renew_time?.0));
+        if !turn.is_over(pod, heard, self.min_ready()) {
+            return Ok(None);
+        }
+        let live = Api::<Pod>::namespaced(client.clone(), &pod.namespace).get_opt(&pod.name).await?;
+        let proven = live.is_some_and(|live| turn.is_over(&PodFacts::from(&live), heard, self.min_ready()));
+        Ok(proven.then(|| End::Proven(format!("pod {} runs revision {} on node {}", pod.name, pod.revision, pod.node))))
+    }
+
+    /// Whether the node has no pod because the DaemonSet no longer selects it.
+    async fn is_no_longer_wanted(&self, node: &NodeName) -> kube::Result<bool> {
+        let satisfied = self.daemon_set.status.as_ref().is_some_and(|status| {
+            status.observed_generation == self.daemon_set.metadata.generation
+                && status.current_number_scheduled >= status.desired_number_scheduled
+        });
+        if !satisfied {
+            return Ok(false);
+        }
+        let api = Api::<Pod>::namespaced(self.shared.client.clone(), &self.namespace);
+        let pods = api.list_metadata(&ListParams::default().fields(&format!("spec.nodeName={node}"))).await?;
+        Ok(!pods.iter().flat_map(|pod| pod.owner_references()).any(|owner| owner.uid == self.uid.as_str()))
+    }
+}
