@@ -98,3 +98,12 @@ pub fn is_object_name(name: &str) -> bool {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(allowed)
 }
+
+/// Reads a duration such as `90s` or `1h30m`, for a flag.
+pub fn duration(text: &str) -> Result<std::time::Duration, String> {
+    let text = normalize(text);
+    let signed = if text == "0" { Some(jiff::SignedDuration::ZERO) } else { text.parse().ok() };
+    // Far longer would overflow a deadline.
+    let sane = signed.filter(|signed| signed.as_hours() < 2_000_000).and_then(|signed| signed.try_into().ok());
+    sane.ok_or_else(|| "use hours, minutes and seconds, such as 90s or 1h30m".into())
+}

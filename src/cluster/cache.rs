@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::signals::Signals;
-use super::{NodeFacts, NodeName, PodFacts, Uid, Update, follow};
+use super::{NodeFacts, NodeName, PodFacts, Uid, Update, Version, follow};
 
 #[derive(Default)]
 pub struct Cache {
@@ -24,7 +24,7 @@ pub struct Cache {
     pub nodes_changed: watch::Sender<()>,
     /// Any DaemonSet changed.
     pub daemon_sets_changed: watch::Sender<()>,
-    /// This node, or a pod on it, changed.
+    /// This node, a pod on it or the annotations of that pod's DaemonSet changed.
     pub node_changed: Signals<NodeName>,
     /// This DaemonSet, a pod of it or a pull for one changed.
     pub daemon_set_changed: Signals<Uid>,
@@ -75,9 +75,9 @@ impl Cache {
         self.pods.read().all.get(uid).cloned()
     }
 
-    pub fn pods_on(&self, node: &NodeName) -> Vec<Arc<PodFacts>> {
-        let pods = self.pods.read();
-        pods.look_up(pods.by_node.get(node))
+    /// A list of pods that is no older than this shows every change that has been signalled.
+    pub fn pods_version(&self) -> Version {
+        self.pods.read().version
     }
 
     /// A DaemonSet's pods, or the pull pods that prepare a pod's upgrade.
@@ -141,6 +141,10 @@ impl Cache {
             }
             Update::Put((uid, daemon_set)) => {
                 self.daemon_set_changed.raise(&uid);
+                if daemon_sets.get(&uid).is_none_or(|old| old.metadata.annotations != daemon_set.metadata.annotations) {
+                    let namespace = daemon_set.metadata.namespace.as_deref().unwrap_or_default();
+                    self.pods_of(namespace, &uid).iter().for_each(|pod| self.node_changed.raise(&pod.node));
+                }
                 daemon_sets.insert(uid, daemon_set);
             }
             Update::Gone((uid, _)) => {
@@ -170,6 +174,7 @@ impl Cache {
             }
             Update::Gone(pod) => {
                 pods.remove(&pod.uid);
+                pods.version = pods.version.max(pod.version);
                 self.announce(&pods, &pod);
             }
         }
@@ -192,7 +197,7 @@ fn trim_daemon_set(mut daemon_set: DaemonSet) -> (Uid, Arc<DaemonSet>) {
 #[derive(Default)]
 struct Pods {
     all: HashMap<Uid, Arc<PodFacts>>,
-    by_node: HashMap<NodeName, HashSet<Uid>>,
+    version: Version,
     by_owner: HashMap<Uid, HashSet<Uid>>,
     pulls: HashSet<Uid>,
 }
@@ -208,7 +213,7 @@ impl Pods {
             return false;
         }
         self.remove(&pod.uid);
-        self.by_node.entry(pod.node.clone()).or_default().insert(pod.uid.clone());
+        self.version = self.version.max(pod.version);
         if let Some(owner) = owner_of(&pod) {
             self.by_owner.entry(owner.clone()).or_default().insert(pod.uid.clone());
         }
@@ -222,7 +227,6 @@ impl Pods {
     fn remove(&mut self, uid: &Uid) {
         let Some(pod) = self.all.remove(uid) else { return };
         self.pulls.remove(uid);
-        unindex(&mut self.by_node, &pod.node, uid);
         if let Some(owner) = owner_of(&pod) {
             unindex(&mut self.by_owner, owner, uid);
         }

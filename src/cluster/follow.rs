@@ -57,14 +57,23 @@ pub async fn watch_one<K>(tasks: &mut JoinSet<()>, api: Api<K>, name: &str) -> W
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
-    let (sender, mut receiver) = watch::channel(None);
+    watch_one_as(tasks, api, name, |object| object.map(Arc::new)).await
+}
+
+/// As [`watch_one`], holding what `read` makes of the object or of its absence.
+pub async fn watch_one_as<K, T>(tasks: &mut JoinSet<()>, api: Api<K>, name: &str, read: fn(Option<K>) -> T) -> watch::Receiver<T>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+    T: Send + Sync + 'static,
+{
+    let (sender, mut receiver) = watch::channel(read(None));
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    tasks.spawn(follow(api, config, Arc::new, move |update| {
-        sender.send_replace(match update {
+    tasks.spawn(follow(api, config, |object| object, move |update| {
+        sender.send_replace(read(match update {
             Update::All(mut objects) => objects.pop(),
             Update::Put(object) => Some(object),
             Update::Gone(_) => None,
-        });
+        }));
     }));
     // An error means that `tasks` is shutting down, and the caller with it.
     let _ = receiver.changed().await;

@@ -18,7 +18,7 @@ use kube::client::ClientBuilder;
 use kube::{Client, Config};
 
 pub use self::cache::Cache;
-pub use self::follow::{Update, Watched, follow, watch_one};
+pub use self::follow::{Update, Watched, follow, watch_one, watch_one_as};
 pub use self::ids::{NodeName, Revision, Uid, Version};
 pub use self::node::NodeFacts;
 pub use self::pod::{ContainerFacts, Marks, PodFacts, Stall};

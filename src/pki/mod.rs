@@ -1,6 +1,7 @@
 //! Certificates: where a server's come from, and whose are believed.
 
 mod authority;
+mod cluster;
 mod files;
 mod secret;
 #[cfg(test)]
@@ -19,9 +20,10 @@ use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 
 pub use self::authority::Lifetimes;
+pub use self::cluster::ClusterTrust;
 pub use self::files::from_files;
 pub use self::secret::from_secret;
-pub use self::trust::{Chain, Roots, Subject};
+pub use self::trust::{Chain, Roots};
 
 static EXPIRY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let help = "When the serving certificate and its CA expire, in Unix time.";

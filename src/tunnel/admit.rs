@@ -11,13 +11,12 @@ use tokio::sync::watch;
 
 use crate::cluster::{Cache, NodeName, PodFacts, Uid, describe};
 use crate::keys::{self, object::AGENT};
-use crate::pki::{Chain, Roots};
+use crate::pki::{Chain, ClusterTrust};
 
 pub struct Doorkeeper {
     pub client: Client,
     pub cache: Arc<Cache>,
-    /// The CA of kubelets' client certificates, if the cluster publishes one.
-    pub kubelet_ca: watch::Receiver<Option<Roots>>,
+    pub trust: watch::Receiver<Arc<ClusterTrust>>,
 }
 
 pub struct Admitted {
@@ -36,7 +35,7 @@ impl Doorkeeper {
     }
 
     fn by_certificate(&self, chain: &Chain) -> anyhow::Result<Admitted> {
-        let roots = self.kubelet_ca.borrow().clone().context("the cluster publishes no client CA")?;
+        let roots = self.trust.borrow().clients.clone().context("the cluster publishes no client CA")?;
         let subject = roots.verify_client(chain).context("the certificate is not from the cluster's client CA")?;
         let node = subject.common_name.strip_prefix("system:node:").filter(|name| keys::is_object_name(name));
         let node = node.filter(|_| subject.organizations.iter().any(|group| group == "system:nodes"));

@@ -20,8 +20,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Covers a slow link and the server's TokenReview.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(15);
 
+pub type Connection = TlsStream<TcpStream>;
+
 /// The connection, and the name under which the server admitted the caller.
-pub async fn connect(address: &Address, tls: ClientConfig, hello: Hello) -> anyhow::Result<(TlsStream<TcpStream>, String)> {
+pub async fn connect(address: &Address, tls: ClientConfig, hello: Hello) -> anyhow::Result<(Connection, String)> {
     let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect((address.host.as_str(), address.port))).await;
     let tcp = tcp.context("no answer")??;
     tcp.set_nodelay(true)?;

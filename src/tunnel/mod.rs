@@ -17,6 +17,6 @@ pub mod wire;
 pub use self::address::Address;
 pub use self::admit::Doorkeeper;
 pub use self::hub::{Hub, Presence};
-pub use self::listen::Listener;
+pub use self::listen::{Attendant, Listener};
 pub use self::peers::follow_peers;
 pub use self::stream::Stream;

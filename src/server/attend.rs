@@ -1,0 +1,149 @@
+//! Serves one agent: tells it about its node's pods, and takes its owner's orders for those pods only.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ListParams, VersionMatch};
+use serde_json::{Value, json};
+use tokio::io::AsyncWrite;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tracing::warn;
+
+use crate::cluster::{Cache, NodeName, describe};
+use crate::keys;
+use crate::tunnel::link::Opener;
+use crate::tunnel::wire::{self, path};
+use crate::tunnel::Attendant;
+use crate::upgrade::policy::Policy;
+use crate::upgrade::wire::{ToAgent, ToServer};
+use crate::upgrade::{Caller, Desk, Phase, PodUpgrade};
+
+/// The least time between lists, which bounds the API calls and the traffic that one node can cause.
+const LIST_INTERVAL: Duration = Duration::from_millis(500);
+const ORDER_INTERVAL: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_secs(5);
+
+pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>) -> Attendant {
+    Box::new(move |node, opener| {
+        let session = Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, next_list: Instant::now() };
+        session.run(opener).map(|Err(error)| error).boxed()
+    })
+}
+
+struct Session {
+    cache: Arc<Cache>,
+    desk: Arc<Desk>,
+    node: NodeName,
+    /// Of the list that the agent has, once it has said so.
+    digest: Option<String>,
+    next_list: Instant,
+}
+
+impl Session {
+    async fn run(mut self, opener: Opener) -> anyhow::Result<Infallible> {
+        let (mut reader, mut writer) = tokio::io::split(opener.open(path::CONTROL).await?);
+        let (sender, mut messages) = mpsc::channel(1);
+        let reading = async {
+            loop {
+                sender.send(wire::receive::<ToServer>(&mut reader, wire::SMALL).await?).await?;
+            }
+        };
+        let mut changed = self.cache.node_changed.subscribe(&self.node);
+        let serving = async {
+            let mut stale = true;
+            loop {
+                tokio::select! {
+                    _ = changed.changed() => stale = true,
+                    () = sleep_until(self.next_list), if stale && self.digest.is_some() => {
+                        stale = !Box::pin(self.send_pods(&mut writer)).await?;
+                    }
+                    Some(message) = messages.recv() => Box::pin(self.handle(message, &mut writer)).await?,
+                }
+            }
+        };
+        tokio::select! {
+            result = reading => result,
+            result = serving => result,
+        }
+    }
+
+    async fn handle(&mut self, message: ToServer, writer: &mut (impl AsyncWrite + Unpin)) -> anyhow::Result<()> {
+        match message {
+            ToServer::Have { digest } => self.digest = Some(digest),
+            ToServer::Call { id, order } => {
+                let caller = Caller { name: format!("the owner of node {}", self.node), node: Some(self.node.clone()), ..Default::default() };
+                let taken = self.desk.take(&order, &caller).await;
+                // The list goes first, so that the owner who has the answer finds its effect in GET /pods.
+                if let Ok(pod) = &taken {
+                    self.cache.refresh_pod(pod);
+                    self.send_pods(writer).await?;
+                }
+                wire::send(writer, &ToAgent::Reply { id, result: taken.map(|pod| Box::new(PodUpgrade::from(&pod))) }).await?;
+                tokio::time::sleep(ORDER_INTERVAL).await;
+            }
+            ToServer::Unknown => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the agent's list is now current.
+    async fn send_pods(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> anyhow::Result<bool> {
+        self.next_list = Instant::now() + LIST_INTERVAL;
+        let pods = match self.list().await {
+            Ok(pods) => pods,
+            Err(error) => {
+                warn!(node = %self.node, error = describe(error), "cannot list a node's pods");
+                self.next_list += RETRY;
+                return Ok(false);
+            }
+        };
+        let digest = hex::encode(ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(&pods)?));
+        if self.digest.replace(digest.clone()).as_ref() != Some(&digest) {
+            wire::send(writer, &ToAgent::Pods { digest, pods }).await?;
+        }
+        Ok(true)
+    }
+
+    /// Whole pods are read when needed rather than cached, and as JSON, which keeps the fields of newer versions.
+    async fn list(&self) -> kube::Result<Vec<Value>> {
+        let selector = format!("spec.nodeName={}", self.node);
+        let version = self.cache.pods_version().to_string();
+        let params = ListParams::default().fields(&selector).labels(&format!("!{}", keys::pod::PULL));
+        let request = kube::core::Request::new(<Pod as kube::Resource>::url_path(&(), None));
+        let request = request.list(&params.at(&version).matching(VersionMatch::NotOlderThan)).map_err(kube::Error::BuildRequest)?;
+        let Value::Array(mut pods) = self.desk.client.request::<Value>(request).await?["items"].take() else { return Ok(Vec::new()) };
+        for pod in &mut pods {
+            let owners = pod["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+            let mut daemon_sets = owners.filter_map(|owner| self.cache.daemon_set(&owner["uid"].as_str()?.into()));
+            let managed = daemon_sets.any(|daemon_set| Policy::of(&daemon_set).manages());
+            prepare(pod, managed);
+        }
+        Ok(pods)
+    }
+}
+
+/// Takes out what the node's owner should not see, and gives every managed pod, and no other, the condition.
+fn prepare(pod: &mut Value, managed: bool) {
+    let remove = |object: Option<&mut Value>, key: &str| object.and_then(Value::as_object_mut).map(|fields| fields.remove(key));
+    remove(pod.get_mut("metadata"), "managedFields");
+    // It repeats the environment.
+    remove(pod.pointer_mut("/metadata/annotations"), "kubectl.kubernetes.io/last-applied-configuration");
+    for kind in ["containers", "initContainers", "ephemeralContainers"] {
+        for container in pod["spec"].get_mut(kind).and_then(Value::as_array_mut).into_iter().flatten() {
+            for variable in container.get_mut("env").and_then(Value::as_array_mut).into_iter().flatten() {
+                remove(Some(variable), "value");
+            }
+        }
+    }
+    let mut conditions = pod["status"]["conditions"].as_array().cloned().unwrap_or_default();
+    let is_ours = |condition: &Value| condition["type"] == keys::pod::NEED_UPGRADE;
+    conditions.retain(|condition| managed || !is_ours(condition));
+    if managed && !conditions.iter().any(is_ours) {
+        conditions.push(json!({"type": keys::pod::NEED_UPGRADE, "status": "False", "reason": Phase::UpToDate}));
+    }
+    pod["status"]["conditions"] = conditions.into();
+}
