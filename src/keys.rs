@@ -28,6 +28,8 @@ pub mod object {
 /// Keys in the settings and connection ConfigMaps.
 pub mod entry {
     pub const TUNNEL_ADDRESS: &str = "tunnel-address";
+    /// The address of a server that runs outside the cluster.
+    pub const EXTERNAL: &str = "external";
     pub const CA: &str = "ca.crt";
 }
 

@@ -1,1 +1,23 @@
-fn main(){}
+//! Holdfast lets a stock Kubernetes cluster run nodes that sit behind NAT and go offline.
+//!
+//! `docs/architecture.md` explains how these modules fit together.
+
+mod admission;
+mod agent;
+mod api;
+mod cli;
+mod cluster;
+mod disk;
+mod install;
+mod keys;
+mod nodeport;
+mod pki;
+mod server;
+mod tunnel;
+mod upgrade;
+mod web;
+
+fn main() -> std::process::ExitCode {
+    pki::tls::install_provider();
+    cli::main()
+}

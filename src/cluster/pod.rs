@@ -87,6 +87,12 @@ impl PodFacts {
         }
     }
 
+    /// [`Self::first_stall`] for any pod, with its name.
+    pub fn stall_of(pod: &Pod) -> Option<String> {
+        let facts = Self { containers: containers(pod), ..pod.into() };
+        facts.first_stall().map(|stall| format!("pod {} has {stall}", facts.name))
+    }
+
     pub fn has_restarted(&self) -> bool {
         self.containers.iter().any(|container| container.restarts > 0)
     }

@@ -19,6 +19,11 @@ pub fn provider() -> Arc<CryptoProvider> {
     PROVIDER.clone()
 }
 
+/// Keeps rustls from guessing, should a dependency ever enable a second provider.
+pub fn install_provider() {
+    let _ = ring::default_provider().install_default();
+}
+
 /// Asks for a client certificate and has the client prove that it holds the key, but **trusts none**.
 ///
 /// One port serves callers from several CAs, each of which can change, so whoever acts on a connection first checks

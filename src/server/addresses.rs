@@ -11,7 +11,7 @@ use tracing::warn;
 
 use crate::cluster::{Cache, NodeFacts, watch_one, watch_one_as};
 use crate::keys::{self, entry, object};
-use crate::tunnel::Address;
+use crate::tunnel::{Address, DEFAULT_PORT};
 
 /// Enough to outlast a node's failure; few enough to try them all soon.
 const NODES: usize = 3;
@@ -50,8 +50,12 @@ pub async fn watch(
 }
 
 fn named(settings: Option<ConfigMap>) -> Vec<Address> {
-    let text = settings.and_then(|settings| settings.data?.remove(entry::TUNNEL_ADDRESS)).unwrap_or_default();
-    Address::list(&text).inspect_err(|error| warn!(error, "ignoring the tunnel address in the settings")).unwrap_or_default()
+    let entries = settings.and_then(|settings| settings.data).unwrap_or_default();
+    let Some(text) = entries.get(entry::TUNNEL_ADDRESS) else {
+        let external = entries.get(entry::EXTERNAL).and_then(|text| text.parse::<Address>().ok());
+        return external.map(|address| Address { port: DEFAULT_PORT, ..address }).into_iter().collect();
+    };
+    Address::list(text).inspect_err(|error| warn!(error, "ignoring the tunnel address in the settings")).unwrap_or_default()
 }
 
 /// The oldest cloud nodes, so that the list stays put and a node that has just joined, and is not yet labelled as an

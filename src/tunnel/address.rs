@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use rustls::pki_types::DnsName;
 
-const DEFAULT_PORT: u16 = 8132;
+pub const DEFAULT_PORT: u16 = 8132;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -40,18 +40,24 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text, DEFAULT_PORT)
+    }
+}
+
+impl Address {
+    pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
         let text = text.trim();
-        let wrong = |cause: &str| format!("{text:?} {cause}; use HOST or HOST:PORT, such as tunnel.example.com:8132");
+        let wrong = |cause: &str| format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}");
         if text.contains("://") {
             return Err(wrong("is a URL"));
         }
         let unbracketed = |host: &str| host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
         if let Ok(ip) = unbracketed(text) {
-            return Ok(SocketAddr::new(ip, DEFAULT_PORT).into());
+            return Ok(SocketAddr::new(ip, default_port).into());
         }
         let (host, port) = match text.rsplit_once(':') {
             Some((host, port)) => (host, port.parse().ok().filter(|port| *port != 0)),
-            None => (text, Some(DEFAULT_PORT)),
+            None => (text, Some(default_port)),
         };
         let port = port.ok_or_else(|| wrong("has no port from 1 to 65535"))?;
         if let Ok(ip) = unbracketed(host) {

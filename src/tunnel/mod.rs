@@ -14,7 +14,7 @@ mod stream;
 mod tests;
 pub mod wire;
 
-pub use self::address::Address;
+pub use self::address::{Address, DEFAULT_PORT};
 pub use self::admit::Doorkeeper;
 pub use self::hub::{Hub, Presence};
 pub use self::listen::{Attendant, Listener};

@@ -4,6 +4,7 @@
 //! pure planner, and carries its plan out.
 
 mod desk;
+mod erase;
 mod hold;
 mod ledger;
 mod order;
@@ -17,6 +18,7 @@ mod view;
 pub mod wire;
 
 pub use self::desk::{Caller, Desk};
+pub use self::erase::erase;
 pub use self::order::{Order, Refusal, Verb};
 pub use self::plan::Outcome;
 pub use self::state::Phase;

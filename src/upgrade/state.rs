@@ -181,7 +181,7 @@ impl State {
         });
         json!({
             "metadata": {
-                "resourceVersion": pod.version.to_string(),
+                "resourceVersion": if pod.version.0 == 0 { String::new() } else { pod.version.to_string() },
                 "annotations": {
                     key::REQUEST: self.request.as_ref().map(|request| json!(request).to_string()),
                     key::TARGET: self.target.as_ref().map(|target| json!(target).to_string()),

@@ -63,6 +63,9 @@ pub struct PodUpgradeStatus {
     pub images: Vec<ImageChange>,
     /// Whether the pod is ready.
     pub ready: bool,
+    /// Why the pod itself does not run, such as CrashLoopBackOff.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub failure: String,
     /// Who asked for the upgrade.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub requested_by: String,
@@ -97,6 +100,7 @@ impl From<&Pod> for PodUpgrade {
             spec: spec.unwrap_or_default(),
             status: PodUpgradeStatus {
                 phase: state.phase,
+                failure: facts.first_stall().map(ToString::to_string).unwrap_or_default(),
                 node: facts.node.to_string(),
                 daemon_set: facts.daemon_set.map(|owner| owner.name).unwrap_or_default(),
                 current_revision: facts.revision.to_string(),

@@ -15,7 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use self::pulls::Pulls;
-pub use self::report::{Report, read_report};
+pub(super) use self::pulls::end as end_pull;
+pub(super) use self::report::publish as publish_report;
+pub use self::report::read_report;
 use self::worker::Worker;
 use super::ledger::Stored;
 use super::policy::Policy;

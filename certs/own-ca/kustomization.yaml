@@ -1,0 +1,5 @@
+# Holdfast with the certificate in the Secret holdfast-tls, in place of its own CA.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../manifests]
+patches: [{path: server.yaml}]

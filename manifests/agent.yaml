@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: holdfast-agent
+  namespace: holdfast-system
+  labels: {app.kubernetes.io/name: holdfast, app.kubernetes.io/component: agent}
+  # Holdfast upgrades its own agents, so an offline node blocks nothing and a broken release stops at the first batch.
+  annotations: {apps.openyurt.io/upgrade-strategy: auto}
+spec:
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels: {app.kubernetes.io/name: holdfast, app.kubernetes.io/component: agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: holdfast, app.kubernetes.io/component: agent}
+    spec:
+      serviceAccountName: holdfast-agent
+      automountServiceAccountToken: false
+      priorityClassName: system-node-critical
+      enableServiceLinks: false
+      hostNetwork: true
+      dnsPolicy: Default
+      nodeSelector: {kubernetes.io/os: linux, openyurt.io/is-edge-worker: "true"}
+      tolerations: [{operator: Exists}]
+      securityContext:
+        # Root with no capabilities, since root owns the folder on the host.
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: agent
+          image: holdfast
+          imagePullPolicy: IfNotPresent
+          args: [agent]
+          # Ready means connected, so a release that cannot connect is never proven.
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, path: /readyz, port: 10267}
+            periodSeconds: 2
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, path: /healthz, port: 10267}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/holdfast}
+            - {name: connection, mountPath: /etc/holdfast/connection, readOnly: true}
+            - {name: credential, mountPath: /etc/holdfast/credential, readOnly: true}
+      volumes:
+        - name: state
+          hostPath: {path: /var/lib/holdfast, type: DirectoryOrCreate}
+        - name: connection
+          configMap: {name: holdfast-connection}
+        - name: credential
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: holdfast.dev/tunnel, expirationSeconds: 3600}

@@ -1,0 +1,127 @@
+# What kube-apiserver calls. The servers fill in each caBundle, so applying this again resets none.
+#
+# Each webhook comes twice. The one that fails closed sees only writes that would do harm unchecked, and never those
+# in kube-system or holdfast-system. The one named "lenient" fails open; on a server without matchConditions it is
+# the only one, for every namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: holdfast
+  labels: {app.kubernetes.io/name: holdfast}
+webhooks:
+  - name: node-ports.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/services}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [services], scope: Namespaced}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, holdfast-system]}
+    reinvocationPolicy: IfNeeded
+    matchConditions:
+      - name: has-node-ports
+        expression: >-
+          has(object.spec.ports) && has(oldObject.spec.ports) && (object.spec.type == 'NodePort' ||
+            (object.spec.type == 'LoadBalancer' &&
+              (!has(object.spec.allocateLoadBalancerNodePorts) || object.spec.allocateLoadBalancerNodePorts)))
+      - name: not-opted-out
+        expression: >-
+          !has(object.metadata.annotations) || !('holdfast.dev/keep-node-ports' in object.metadata.annotations) ||
+          !object.metadata.annotations['holdfast.dev/keep-node-ports'].matches(r'(?i)^\s*f\s*a\s*l\s*s\s*e\s*$')
+      # Some old port has an heir, and neither the update nor Kubernetes, which goes by name, keeps its number.
+      # With many ports the search would cost more than Kubernetes allows, so the webhook decides.
+      - name: could-lose-a-port
+        expression: >-
+          !has(object.spec.ports) || !has(oldObject.spec.ports) || (
+            size(object.spec.ports) * size(oldObject.spec.ports) > 2500 ? object.spec.ports.exists(n, !has(n.nodePort)) :
+            oldObject.spec.ports.exists(o, has(o.nodePort) &&
+              !object.spec.ports.exists(n, has(n.nodePort) && n.nodePort == o.nodePort && n.protocol == o.protocol) &&
+              object.spec.ports.exists(n, !has(n.nodePort) && n.protocol == o.protocol &&
+                (n.port == o.port || n.targetPort == o.targetPort || (has(n.name) ? n.name : '') == (has(o.name) ? o.name : ''))) &&
+              (object.spec.ports.exists(n, has(n.nodePort) && n.nodePort == o.nodePort) ||
+                !object.spec.ports.exists(n, !has(n.nodePort) && n.protocol == o.protocol && n.port == o.port &&
+                  (has(n.name) ? n.name : '') == (has(o.name) ? o.name : '')))))
+  - name: lenient.node-ports.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/services}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [services], scope: Namespaced}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: In, values: [kube-system, holdfast-system]}
+    reinvocationPolicy: IfNeeded
+    matchConditions:
+      - name: lacks-a-node-port
+        expression: >-
+          object.spec.type in ['NodePort', 'LoadBalancer'] && has(object.spec.ports) && object.spec.ports.exists(n, !has(n.nodePort))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: holdfast
+  labels: {app.kubernetes.io/name: holdfast}
+webhooks:
+  - name: upgrade-strategy.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /validate/daemonsets}
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [daemonsets], scope: Namespaced}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, holdfast-system]}
+    matchConditions:
+      - name: changes-what-holdfast-reads
+        expression: >-
+          ['apps.openyurt.io/upgrade-strategy', 'apps.openyurt.io/update-strategy', 'apps.openyurt.io/ota',
+           'apps.openyurt.io/max-unavailable', 'holdfast.dev/paused', 'holdfast.dev/wave-label', 'holdfast.dev/waves',
+           'holdfast.dev/wave-soak', 'holdfast.dev/maintenance-window'].exists(k,
+            has(object.metadata.annotations) && k in object.metadata.annotations
+              ? oldObject == null || !has(oldObject.metadata.annotations) || !(k in oldObject.metadata.annotations) ||
+                oldObject.metadata.annotations[k] != object.metadata.annotations[k] ||
+                oldObject.spec.updateStrategy.type != object.spec.updateStrategy.type
+              : oldObject != null && has(oldObject.metadata.annotations) && k in oldObject.metadata.annotations)
+  - name: lenient.upgrade-strategy.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /validate/daemonsets}
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [daemonsets], scope: Namespaced}
+    matchConditions:
+      # Keys that look like Holdfast's but are misspelt or misplaced, and all of them in the two exempt namespaces.
+      - name: has-a-likely-key
+        expression: >-
+          [has(object.metadata.annotations) ? object.metadata.annotations.filter(k,
+             request.namespace in ['kube-system', 'holdfast-system'] || !k.matches(
+               r'^(apps\.openyurt\.io/(up(grade|date)-strategy|ota|max-unavailable)|holdfast\.dev/(paused|waves|wave-(label|soak)|maintenance-window))$')) : [],
+           has(object.metadata.labels) ? object.metadata.labels.map(k, k) : [],
+           has(object.spec.template.metadata.annotations) ? object.spec.template.metadata.annotations.map(k, k) : [],
+           has(object.spec.template.metadata.labels) ? object.spec.template.metadata.labels.map(k, k) : []
+          ].exists(keys, keys.exists(k, k.matches('(?i)yurt|holdf|fast|upgr|stra|tegy|unav|lable|maint|ndow|wave|paus|/ota$')))
+---
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata:
+  name: v1.holdfast.dev
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  group: holdfast.dev
+  version: v1
+  # Low, so that a bare "pods" still means the core ones.
+  groupPriorityMinimum: 100
+  versionPriority: 100
+  service: {namespace: holdfast-system, name: holdfast, port: 8443}

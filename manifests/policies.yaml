@@ -1,0 +1,106 @@
+# The edge label keeps the servers, which hold cluster-wide rights, off machines that can be stolen.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-edge-label
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
+  matchConditions:
+    - {name: kubelet, expression: "'system:nodes' in request.userInfo.groups"}
+  validations:
+    - expression: >-
+        object.metadata.?labels[?'openyurt.io/is-edge-worker'].orValue('') ==
+        oldObject.metadata.?labels[?'openyurt.io/is-edge-worker'].orValue('')
+      message: a kubelet may not change its node's label openyurt.io/is-edge-worker
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-edge-label
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-edge-label, validationActions: [Deny]}
+---
+# Without this, the right to create pods would let a compromised server run anything, as anyone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-pods
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  validations:
+    - expression: >-
+        request.operation != 'CREATE' || (
+          object.metadata.?labels[?'holdfast.dev/pull'].hasValue() &&
+          !has(object.spec.initContainers) && !object.spec.?hostPID.orValue(false) && !object.spec.?hostIPC.orValue(false) &&
+          !object.spec.?automountServiceAccountToken.orValue(true) &&
+          object.spec.?volumes.orValue([]).all(v, has(v.projected) || has(v.emptyDir)) &&
+          object.spec.containers.all(c,
+            c.?command.orValue([]) == ['/dev/null/holdfast-pull'] && !has(c.lifecycle) && !has(c.ports) &&
+            !has(c.livenessProbe) && !has(c.readinessProbe) && !has(c.startupProbe) &&
+            !has(c.volumeDevices) && c.?volumeMounts.orValue([]).all(m, m.mountPath.startsWith('/var/run/') && !m.mountPath.contains('..')) &&
+            c.terminationMessagePath == '/dev/termination-log' && !c.?securityContext.?privileged.orValue(false)))
+      message: Holdfast may create only pods that pull images and run nothing
+      reason: Forbidden
+    - expression: >-
+        request.operation != 'DELETE' || oldObject.metadata.?labels[?'holdfast.dev/pull'].hasValue() ||
+        (oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet') &&
+         oldObject.status.?conditions.orValue([]).exists(c, c.type == 'PodNeedUpgrade' && c.status == 'True'))
+      message: Holdfast may delete only its pull pods and a DaemonSet's outdated pods
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-pods
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-pods, validationActions: [Deny]}
+---
+# A write to a status can change labels and annotations too.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-status
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status, nodes/status]}
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets/status]}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  variables:
+    - {name: now, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: was, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: ours, expression: "['PodNeedUpgrade', 'PodImageReady', 'RolledOut']"}
+  validations:
+    - expression: >-
+        object.metadata.?labels.orValue({}) == oldObject.metadata.?labels.orValue({}) &&
+        object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) &&
+        object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([]) &&
+        variables.now.all(k, k.startsWith('holdfast.dev/') || (k in variables.was && variables.was[k] == variables.now[k])) &&
+        variables.was.all(k, k.startsWith('holdfast.dev/') || k in variables.now)
+      message: of an object's metadata, Holdfast may change only its own annotations
+      reason: Forbidden
+    - expression: >-
+        dyn(object.status).all(k, k == 'conditions' || (k in dyn(oldObject.status) && dyn(object.status)[k] == dyn(oldObject.status)[k])) &&
+        dyn(oldObject.status).all(k, k == 'conditions' || k in dyn(object.status)) &&
+        object.status.?conditions.orValue([]).filter(c, !(c.type in variables.ours)) ==
+        oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.ours))
+      message: of an object's status, Holdfast may change only its own conditions
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-status
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-status, validationActions: [Deny]}

@@ -1,0 +1,33 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-view
+  labels:
+    app.kubernetes.io/name: holdfast
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [holdfast.dev], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-edit
+  labels:
+    app.kubernetes.io/name: holdfast
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - {apiGroups: [holdfast.dev], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [get, create, patch, update]}
+  - {apiGroups: [holdfast.dev], resources: [pods/suspend, pods/resume], verbs: [create]}
+---
+# Upgrades without the node's consent.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-force
+  labels:
+    app.kubernetes.io/name: holdfast
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [force]}

@@ -1,0 +1,84 @@
+//! Applies and deletes objects of any kind.
+
+use anyhow::anyhow;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::Value;
+
+use crate::cluster::{describe, refusal_code};
+
+#[derive(Clone)]
+pub struct Object(pub Value);
+
+impl Object {
+    pub fn kind(&self) -> &str {
+        self.0["kind"].as_str().unwrap_or_default()
+    }
+
+    pub fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    fn namespace(&self) -> Option<&str> {
+        self.0["metadata"]["namespace"].as_str()
+    }
+
+    /// Whether kube-apiserver calls the servers because of it.
+    pub fn is_hook(&self) -> bool {
+        self.kind() == "APIService" || self.kind().ends_with("WebhookConfiguration")
+    }
+
+    pub fn title(&self) -> String {
+        let namespace = self.namespace().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        format!("{} {namespace}{}", self.kind(), self.name())
+    }
+
+    pub fn api(&self, client: &Client) -> Api<DynamicObject> {
+        let api_version = self.0["apiVersion"].as_str().unwrap_or_default();
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        // No discovery, which a broken APIService of anybody's would spoil.
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, self.kind()));
+        match self.namespace() {
+            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+            None => Api::all_with(client.clone(), &resource),
+        }
+    }
+
+    /// Whether it was there.
+    pub async fn delete(&self, client: &Client) -> anyhow::Result<bool> {
+        match self.api(client).delete(self.name(), &DeleteParams::background()).await {
+            Ok(_) => Ok(true),
+            Err(error) if refusal_code(&error) == Some(404) => Ok(false),
+            // A namespace that is already being deleted.
+            Err(error) if refusal_code(&error) == Some(409) => Ok(true),
+            Err(error) => Err(anyhow!("cannot delete {}: {}", self.title(), describe(error))),
+        }
+    }
+}
+
+pub async fn apply(client: &Client, objects: &[Object], say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    let params = PatchParams::apply("holdfast-install").force();
+    for object in objects {
+        let api = object.api(client);
+        let applying = async { Ok((api.get_opt(object.name()).await?, api.patch(object.name(), &params, &Patch::Apply(&object.0)).await?)) };
+        let (before, after) = applying.await.map_err(|error| anyhow!("cannot apply {}: {}", object.title(), describe(error)))?;
+        // Others write the status, and with it the version.
+        let change = |object: &DynamicObject| object.metadata.generation.map_or(object.metadata.resource_version.clone(), |n| Some(n.to_string()));
+        match before {
+            None => say(&format!("created {}", object.title())),
+            Some(before) if change(&before) != change(&after) => say(&format!("changed {}", object.title())),
+            Some(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Deletes those of `all` that an earlier install brought and that are not `wanted` now.
+pub async fn prune(client: &Client, all: Vec<Object>, wanted: &[Object], say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    for object in all.iter().filter(|object| wanted.iter().all(|other| other.title() != object.title())) {
+        if object.delete(client).await? {
+            say(&format!("deleted {}", object.title()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! What the operator chose. A choice is stored in the cluster, and holds until a later `install` names another.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, anyhow, ensure};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client};
+
+use crate::cluster::describe;
+use crate::keys::{self, entry, object};
+use crate::tunnel::Address;
+
+const TLS_SECRET: &str = "tls-secret";
+const IMAGE: &str = "image";
+/// The minor version assumed when there is no cluster to ask.
+const CURRENT: u32 = 34;
+const OLDEST: u32 = 21;
+
+/// An empty value takes an earlier choice back.
+#[derive(Clone, Default, clap::Args)]
+pub struct Choices {
+    /// Holdfast's container image [default: the installed one]
+    #[arg(long, value_name = "REF")]
+    pub image: Option<String>,
+    /// Where agents dial, or several addresses with commas [default: a NodePort on the oldest cloud nodes]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub tunnel_address: Option<String>,
+    /// Number of servers [default: the installed number, or 2]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i32).range(1..=100))]
+    pub replicas: Option<i32>,
+    /// Secret in holdfast-system with tls.crt, tls.key and ca.crt, in place of Holdfast's own CA
+    #[arg(long, value_name = "NAME")]
+    pub tls_secret: Option<String>,
+    /// Run no servers in the cluster, but call a `holdfast server` at this address (port 8443 unless given)
+    #[arg(long, value_name = "ADDRESS")]
+    pub external: Option<String>,
+}
+
+pub struct Settings {
+    /// Without one, which only an external server allows, there are no agents.
+    pub image: Option<String>,
+    pub replicas: Option<i32>,
+    pub tls_secret: Option<String>,
+    pub external: Option<Address>,
+    /// Kubernetes' minor version.
+    pub minor: u32,
+    /// The settings ConfigMap's data.
+    pub entries: BTreeMap<String, String>,
+}
+
+impl Settings {
+    pub async fn resolve(client: Option<&Client>, choices: &Choices) -> anyhow::Result<Self> {
+        let (mut entries, mut replicas, mut minor) = (BTreeMap::new(), None, CURRENT);
+        if let Some(client) = client {
+            let read = async {
+                let stored = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SETTINGS).await?;
+                let servers = Api::<Deployment>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?;
+                Ok((client.apiserver_version().await?, stored, servers.and_then(|servers| servers.spec)))
+            };
+            let (version, stored, servers) = read.await.map_err(|error| anyhow!("cannot read the cluster: {}", describe(error)))?;
+            minor = version.minor.trim_end_matches('+').parse().context("cannot read the cluster's version")?;
+            entries = stored.and_then(|stored| stored.data).unwrap_or_default();
+            // The Deployment is the truth: it may have been scaled, or come from kustomize.
+            if let Some(servers) = servers {
+                replicas = servers.replicas.filter(|replicas| *replicas > 0);
+                let image = servers.template.spec.and_then(|spec| spec.containers.into_iter().next()?.image);
+                entries.extend(image.map(|image| (IMAGE.to_owned(), image)));
+            }
+        }
+        ensure!(minor >= OLDEST, "this cluster runs Kubernetes 1.{minor}; Holdfast needs 1.{OLDEST} or later");
+        Self::choose(entries, choices.replicas.or(replicas), minor, choices)
+    }
+
+    pub fn choose(mut entries: BTreeMap<String, String>, replicas: Option<i32>, minor: u32, choices: &Choices) -> anyhow::Result<Self> {
+        let Choices { image, tunnel_address, tls_secret, external, .. } = choices;
+        for (key, choice) in [(IMAGE, image), (entry::TUNNEL_ADDRESS, tunnel_address), (TLS_SECRET, tls_secret), (entry::EXTERNAL, external)] {
+            match choice.as_deref().map(str::trim) {
+                Some("") => drop(entries.remove(key)),
+                Some(value) => drop(entries.insert(key.into(), value.into())),
+                None => {}
+            }
+        }
+        let external = entries.get(entry::EXTERNAL).map(|text| Address::parse(text, 8443)).transpose();
+        let external = external.map_err(|cause| anyhow!("--external {cause}"))?;
+        let named = Address::list(entries.get(entry::TUNNEL_ADDRESS).map_or("", String::as_str));
+        named.map_err(|cause| anyhow!("--tunnel-address {cause}"))?;
+        let (image, tls_secret) = (entries.get(IMAGE).cloned(), entries.get(TLS_SECRET).cloned());
+        ensure!(image.is_some() || external.is_some(), "Holdfast is not installed yet, so name its image with --image");
+        ensure!(!image.as_ref().is_some_and(|image| image.contains(char::is_whitespace)), "--image may hold no white space");
+        ensure!(tls_secret.as_deref().is_none_or(keys::is_object_name), "--tls-secret must be the name of a Secret");
+        Ok(Self { image, replicas, tls_secret, external, minor, entries })
+    }
+}
