@@ -60,6 +60,7 @@ pub(super) fn review(request: &Request<DaemonSet>) -> Verdict {
     said.extend(warnings);
     said.extend(misplaced_keys(or_none(&new.metadata.annotations), &elsewhere));
     said.truncate(MAX_WARNINGS);
-    let denial = (!fresh.is_empty()).then(|| format!("DaemonSet {}/{}: {}", request.namespace, request.name, fresh.join("; and ")));
+    let denial = (!fresh.is_empty())
+        .then(|| format!("DaemonSet {}/{}: {}", request.namespace, request.name, fresh.join("; and ")));
     Verdict { denial, warnings: said, patch: Vec::new() }
 }

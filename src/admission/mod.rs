@@ -37,8 +37,14 @@ static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub fn routes(config: &mut ServiceConfig) {
     LazyLock::force(&service::PORTS_KEPT);
     config
-        .service(resource("/mutate/services").route(web::post().to(|request, body| serve("services", service::review, request, body))))
-        .service(resource("/validate/daemonsets").route(web::post().to(|request, body| serve("daemonsets", daemon_set::review, request, body))));
+        .service(
+            resource("/mutate/services")
+                .route(web::post().to(|request, body| serve("services", service::review, request, body))),
+        )
+        .service(
+            resource("/validate/daemonsets")
+                .route(web::post().to(|request, body| serve("daemonsets", daemon_set::review, request, body))),
+        );
 }
 
 #[derive(Deserialize)]
@@ -96,10 +102,14 @@ async fn serve<K: DeserializeOwned>(
 }
 
 /// The verdict's label, and the AdmissionReview to send back.
-fn answer<K: DeserializeOwned>(body: &[u8], decide: fn(&Request<K>) -> Verdict) -> Result<(&'static str, Value), Refusal> {
+fn answer<K: DeserializeOwned>(
+    body: &[u8],
+    decide: fn(&Request<K>) -> Verdict,
+) -> Result<(&'static str, Value), Refusal> {
     const VERSION: &str = "admission.k8s.io/v1";
     check_depth(body)?;
-    let malformed = |cause: String| Refusal::new(400, format!("the body is not an AdmissionReview of {VERSION}: {cause:.300}"));
+    let malformed =
+        |cause: String| Refusal::new(400, format!("the body is not an AdmissionReview of {VERSION}: {cause:.300}"));
     let review: Review<K> = serde_json::from_slice(body).map_err(|error| malformed(error.to_string()))?;
     if review.api_version != VERSION {
         return Err(malformed(format!("its apiVersion is {:?}", review.api_version)));

@@ -43,8 +43,12 @@ pub(super) fn review(request: &Request<Service>) -> Verdict {
         info!(namespace = request.namespace, name = request.name, ports = kept.len(), "kept NodePorts");
     }
     verdict.patch.extend(kept.into_iter().map(|kept| match kept {
-        Kept::Port { index, node_port } => json!({"op": "add", "path": format!("/spec/ports/{index}/nodePort"), "value": node_port}),
-        Kept::HealthCheck { node_port } => json!({"op": "add", "path": "/spec/healthCheckNodePort", "value": node_port}),
+        Kept::Port { index, node_port } => {
+            json!({"op": "add", "path": format!("/spec/ports/{index}/nodePort"), "value": node_port})
+        }
+        Kept::HealthCheck { node_port } => {
+            json!({"op": "add", "path": "/spec/healthCheckNodePort", "value": node_port})
+        }
     }));
     verdict
 }

@@ -14,13 +14,17 @@ fn service(annotation: Option<&str>, ports: Value) -> Value {
 }
 
 fn daemon_set(strategy: &str, budget: &str) -> Value {
-    let annotations = json!({"apps.openyurt.io/upgrade-strategy": strategy, "apps.openyurt.io/max-unavailable": budget});
+    let annotations =
+        json!({"apps.openyurt.io/upgrade-strategy": strategy, "apps.openyurt.io/max-unavailable": budget});
     json!({"metadata": {"annotations": annotations}, "spec": {"updateStrategy": {"type": "OnDelete"}}})
 }
 
 #[test]
 fn patch_adds_only_the_missing_node_ports() {
-    let old = service(None, json!([{"name": "a", "port": 1, "nodePort": 30001}, {"name": "b", "port": 2, "nodePort": 30002}]));
+    let old = service(
+        None,
+        json!([{"name": "a", "port": 1, "nodePort": 30001}, {"name": "b", "port": 2, "nodePort": 30002}]),
+    );
     let new = service(None, json!([{"name": "a", "port": 1, "nodePort": 30001}, {"name": "c", "port": 2}]));
     let (_, review) = answer(&body(old.clone(), new), service::review).unwrap();
     let patch = BASE64_STANDARD.decode(review["response"]["patch"].as_str().unwrap()).unwrap();
@@ -34,7 +38,8 @@ fn patch_adds_only_the_missing_node_ports() {
 #[test]
 fn only_false_opts_out() {
     for (value, label, warns) in [(" False\n", "allowed", false), ("TRUE", "patched", false), ("no", "patched", true)] {
-        let (old, new) = (service(None, json!([{"port": 1, "nodePort": 30001}])), service(Some(value), json!([{"port": 1}])));
+        let (old, new) =
+            (service(None, json!([{"port": 1, "nodePort": 30001}])), service(Some(value), json!([{"port": 1}])));
         let (verdict, review) = answer(&body(old, new), service::review).unwrap();
         assert_eq!((verdict, review["response"]["warnings"].is_array()), (label, warns), "{value}");
     }
@@ -47,7 +52,10 @@ fn stored_mistake_is_a_warning_and_a_new_one_a_denial() {
     assert_eq!(verdict(daemon_set("soon", "1"), Value::Null).0, "allowed");
     let (label, review) = verdict(daemon_set("soon", "1"), daemon_set("soon", "-1"));
     let message = review["response"]["status"]["message"].as_str().unwrap();
-    assert!(label == "denied" && message.starts_with("DaemonSet shop/till: apps.openyurt.io/max-unavailable"), "{message}");
+    assert!(
+        label == "denied" && message.starts_with("DaemonSet shop/till: apps.openyurt.io/max-unavailable"),
+        "{message}"
+    );
 }
 
 #[test]

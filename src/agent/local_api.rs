@@ -62,12 +62,16 @@ fn admit(agent: &Agent, request: &HttpRequest) -> Result<Arc<List>, Refusal> {
         let token = Some(token.trim_start_matches('\u{feff}').trim()).filter(|token| !token.is_empty());
         let token = token.ok_or_else(|| unusable("is empty".into()))?;
         let given = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given.trim());
+        let given =
+            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given.trim());
         if !bool::from(given.as_bytes().ct_eq(token.as_bytes())) {
             return Err(Refusal::new(401, "send the node's token as Authorization: Bearer TOKEN"));
         }
     }
-    agent.pods.list().ok_or_else(|| Refusal::new(503, "the agent has not yet heard from a server which pods this node has"))
+    agent
+        .pods
+        .list()
+        .ok_or_else(|| Refusal::new(503, "the agent has not yet heard from a server which pods this node has"))
 }
 
 async fn list(agent: Data<Agent>, request: HttpRequest) -> Result<HttpResponse, Refusal> {
@@ -76,7 +80,12 @@ async fn list(agent: Data<Agent>, request: HttpRequest) -> Result<HttpResponse, 
     Ok(HttpResponse::Ok().json(json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods})))
 }
 
-async fn order(agent: Data<Agent>, request: HttpRequest, path: Path<(String, String, String)>, payload: Payload) -> Result<HttpResponse, Refusal> {
+async fn order(
+    agent: Data<Agent>,
+    request: HttpRequest,
+    path: Path<(String, String, String)>,
+    payload: Payload,
+) -> Result<HttpResponse, Refusal> {
     let list = admit(&agent, &request)?;
     let (namespace, name, verb) = path.into_inner();
     let verb = match verb.as_str() {
@@ -86,15 +95,24 @@ async fn order(agent: Data<Agent>, request: HttpRequest, path: Path<(String, Str
         _ => Verb::Pull,
     };
     let revision = named_revision(request.query_string(), &read_body(&request, payload, 64 << 10).await?)?;
-    let pod = list.pods.iter().find(|pod| pod["metadata"]["namespace"] == *namespace && pod["metadata"]["name"] == *name);
-    let pod = pod.ok_or_else(|| Refusal::new(404, format!("this node has no pod {name:.253} in namespace {namespace:.63}")))?;
+    let pod =
+        list.pods.iter().find(|pod| pod["metadata"]["namespace"] == *namespace && pod["metadata"]["name"] == *name);
+    let pod =
+        pod.ok_or_else(|| Refusal::new(404, format!("this node has no pod {name:.253} in namespace {namespace:.63}")))?;
     let shown = || {
         let unmanaged = || Refusal::new(409, format!("pod {name} belongs to no DaemonSet that Holdfast manages"));
         view(&with_pending(pod, &agent.outbox.pending())).ok_or_else(unmanaged)
     };
     let PodUpgrade { metadata, status, .. } = shown()?;
 
-    let live = Order { verb, namespace, name: name.clone(), uid: metadata.uid.as_deref().map(Into::into), revision, deferred: false };
+    let live = Order {
+        verb,
+        namespace,
+        name: name.clone(),
+        uid: metadata.uid.as_deref().map(Into::into),
+        revision,
+        deferred: false,
+    };
     let pinned = live.revision.clone().unwrap_or(status.target_revision.clone());
     if !agent.link.is_up() && matches!(verb, Verb::Upgrade | Verb::Pull) {
         if status.phase == Phase::Suspended {
@@ -104,8 +122,11 @@ async fn order(agent: Data<Agent>, request: HttpRequest, path: Path<(String, Str
             return Ok(HttpResponse::Ok().json(shown()?));
         }
     }
-    let reply = agent.outbox.add(Entry::new(Order { revision: Some(pinned), ..live.clone() }, status.daemon_set), live).await?;
-    if agent.link.is_up() && let Ok(Ok(reply)) = tokio::time::timeout(REPLY_TIMEOUT, reply).await {
+    let reply =
+        agent.outbox.add(Entry::new(Order { revision: Some(pinned), ..live.clone() }, status.daemon_set), live).await?;
+    if agent.link.is_up()
+        && let Ok(Ok(reply)) = tokio::time::timeout(REPLY_TIMEOUT, reply).await
+    {
         return Ok(HttpResponse::Ok().json(reply?));
     }
     let mut kept = shown()?;
@@ -121,7 +142,10 @@ fn named_revision(query: &str, body: &[u8]) -> Result<Option<String>, Refusal> {
         spec = sent.map_err(|error| Refusal::new(400, format!("the body is not a PodUpgrade: {error}")))?.spec;
     }
     if spec.force {
-        return Err(Refusal::new(403, "an upgrade can be forced only through the cluster's API; here, remove the inhibit file"));
+        return Err(Refusal::new(
+            403,
+            "an upgrade can be forced only through the cluster's API; here, remove the inhibit file",
+        ));
     }
     let in_query = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "revision");
     let revision = crate::keys::normalize(&in_query.map_or(spec.revision, |(_, value)| value.into()));
@@ -141,7 +165,9 @@ pub fn view(pod: &Value) -> Option<PodUpgrade> {
 fn with_pending(pod: &Value, pending: &[Entry]) -> Value {
     let mut shown = pod.clone();
     let conditions = shown.pointer_mut("/status/conditions").and_then(Value::as_array_mut);
-    let Some(condition) = conditions.into_iter().flatten().find(|condition| condition["type"] == NEED_UPGRADE) else { return shown };
+    let Some(condition) = conditions.into_iter().flatten().find(|condition| condition["type"] == NEED_UPGRADE) else {
+        return shown;
+    };
     for order in pending.iter().map(|entry| &entry.order).filter(|order| pod["metadata"]["uid"] == json!(order.uid)) {
         let phase = match order.verb {
             Verb::Upgrade | Verb::Pull => Phase::Waiting,

@@ -86,18 +86,27 @@ impl Outbox {
         let mut last = self.last.lock().await;
         {
             let mut entries = self.entries.lock();
-            if let Some((_, held)) = entries.values_mut().rfind(|(other, _)| other.order.uid == entry.order.uid).filter(|(other, _)| *other == entry) {
+            if let Some((_, held)) = entries
+                .values_mut()
+                .rfind(|(other, _)| other.order.uid == entry.order.uid)
+                .filter(|(other, _)| *other == entry)
+            {
                 *held = waiter;
                 return Ok(receiver);
             }
             if entries.len() >= MAX_ENTRIES {
-                return Err(Refusal::new(429, format!("{MAX_ENTRIES} requests are already waiting for the connection")));
+                return Err(Refusal::new(
+                    429,
+                    format!("{MAX_ENTRIES} requests are already waiting for the connection"),
+                ));
             }
         }
         *last += 1;
         let (path, content) = (self.path(*last), serde_json::json!(entry).to_string());
         let written = disk::off_thread(move || disk::write_atomically(&path, content.as_bytes())).await;
-        written.map_err(|error| Refusal::new(500, format!("cannot save the request in {}: {error}", self.folder.display())))?;
+        written.map_err(|error| {
+            Refusal::new(500, format!("cannot save the request in {}: {error}", self.folder.display()))
+        })?;
         self.entries.lock().insert(*last, (entry, waiter));
         self.added.notify_one();
         Ok(receiver)
@@ -108,7 +117,10 @@ impl Outbox {
         loop {
             if let Some((id, (entry, waiter))) = self.entries.lock().first_key_value() {
                 let live = waiter.as_ref().filter(|waiter| !waiter.reply.is_closed());
-                return (*id, Entry { order: live.map_or(&entry.order, |waiter| &waiter.order).clone(), ..entry.clone() });
+                return (
+                    *id,
+                    Entry { order: live.map_or(&entry.order, |waiter| &waiter.order).clone(), ..entry.clone() },
+                );
             }
             self.added.notified().await;
         }
@@ -131,7 +143,14 @@ mod tests {
     use crate::upgrade::Verb;
 
     fn entry(verb: Verb) -> Entry {
-        let order = Order { verb, namespace: "shop".into(), name: "till-1".into(), uid: Some("u".into()), revision: Some("r".into()), deferred: true };
+        let order = Order {
+            verb,
+            namespace: "shop".into(),
+            name: "till-1".into(),
+            uid: Some("u".into()),
+            revision: Some("r".into()),
+            deferred: true,
+        };
         Entry::new(order, "till".into())
     }
 

@@ -100,11 +100,13 @@ pub async fn run(agent: Arc<Agent>, dialing: Dialing) {
 
 impl Dialing {
     async fn connect(&self) -> anyhow::Result<dial::Connection> {
-        let read = |path: &Path| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
+        let read =
+            |path: &Path| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
         let roots = Roots::from_pem(&read(&self.connection_dir.join(keys::entry::CA))?).context("cannot use ca.crt")?;
         let mut addresses = self.tunnel_address.clone();
         if addresses.is_empty() {
-            addresses = Address::list(&read(&self.connection_dir.join(keys::entry::TUNNEL_ADDRESS))?).map_err(|cause| anyhow!(cause))?;
+            addresses = Address::list(&read(&self.connection_dir.join(keys::entry::TUNNEL_ADDRESS))?)
+                .map_err(|cause| anyhow!(cause))?;
         }
         ensure!(!addresses.is_empty(), "no tunnel address is known; give one to holdfast install --tunnel-address");
         let (token, certificate) = match &self.kubelet_certificate[..] {
@@ -142,7 +144,11 @@ async fn consent(agent: &Agent, mut stream: Stream) -> anyhow::Result<()> {
     let folder = agent.inhibit_dir.clone();
     let inhibited = disk::off_thread(move || Ok(inhibit::reason(&folder))).await?;
     // The server must not act before it has heard of a suspension that was given offline.
-    let unheard = agent.outbox.pending().iter().any(|entry| entry.order.verb == Verb::Suspend && entry.order.namespace == namespace);
+    let unheard = agent
+        .outbox
+        .pending()
+        .iter()
+        .any(|entry| entry.order.verb == Verb::Suspend && entry.order.namespace == namespace);
     let answer = match inhibited.or(unheard.then(|| "its owner's requests are still being delivered".into())) {
         Some(reason) => Answer::No { reason },
         None => {
@@ -201,6 +207,8 @@ async fn control(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
 fn for_successor(agent: &Agent, Entry { order, daemon_set, .. }: &Entry) -> Option<Order> {
     let list = agent.pods.list().filter(|_| matches!(order.verb, Verb::Suspend | Verb::Resume))?;
     let mut pods = list.pods.iter().filter_map(local_api::view);
-    let pod = pods.find(|pod| pod.metadata.namespace.as_ref() == Some(&order.namespace) && pod.status.daemon_set == *daemon_set)?;
+    let pod = pods.find(|pod| {
+        pod.metadata.namespace.as_ref() == Some(&order.namespace) && pod.status.daemon_set == *daemon_set
+    })?;
     Some(Order { name: pod.metadata.name?, uid: None, ..order.clone() })
 }

@@ -25,22 +25,26 @@ pub(super) async fn serve(state: Data<State>, request: HttpRequest) -> Result<Ht
     let group = json!({"apiVersion": "v1", "kind": "APIGroup", "name": GROUP, "versions": [version], "preferredVersion": version});
     let accept = request.headers().get(ACCEPT).and_then(|accept| accept.to_str().ok()).unwrap_or_default();
     let wanted = ["v2", "v2beta1"].into_iter().find(|version| {
-        accept.split(',').any(|offer| ["as=APIGroupDiscoveryList", &format!("v={version}")].iter().all(|part| offer.split(';').any(|p| p.trim() == *part)))
+        accept.split(',').any(|offer| {
+            ["as=APIGroupDiscoveryList", &format!("v={version}")]
+                .iter()
+                .all(|part| offer.split(';').any(|p| p.trim() == *part))
+        })
     });
     Ok(match (request.path(), wanted) {
         ("/apis", Some(version)) => HttpResponse::Ok()
             .content_type(format!("application/json;g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList"))
             .body(aggregated(version).to_string()),
-        ("/apis", None) => HttpResponse::Ok().json(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]})),
+        ("/apis", None) => {
+            HttpResponse::Ok().json(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]}))
+        }
         ("/apis/holdfast.dev", _) => HttpResponse::Ok().json(group),
         _ => HttpResponse::Ok().json(resources()),
     })
 }
 
 fn resources() -> Value {
-    let entry = |name: &str, singular, verbs: &[&str]| {
-        json!({"name": name, "singularName": singular, "namespaced": true, "kind": KIND, "verbs": verbs})
-    };
+    let entry = |name: &str, singular, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": true, "kind": KIND, "verbs": verbs});
     let mut resources = vec![entry("pods", SINGULAR, &VERBS)];
     resources.extend(SUBRESOURCES.map(|(name, verbs)| entry(&format!("pods/{name}"), "", verbs)));
     json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": GROUP_VERSION, "resources": resources})

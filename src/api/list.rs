@@ -22,14 +22,19 @@ const PAGE: usize = 250;
 const MAX_PAGES: usize = 20;
 
 /// The call for the pods that `call` selects, with those of its parameters named in `passed`, and `added`.
-pub(super) fn upstream(call: &Call, passed: &[&str], added: &[(&str, &str)]) -> Result<http::Request<Vec<u8>>, Refusal> {
+pub(super) fn upstream(
+    call: &Call,
+    passed: &[&str],
+    added: &[(&str, &str)],
+) -> Result<http::Request<Vec<u8>>, Refusal> {
     let scope = match call.namespace.as_str() {
         "" => String::new(),
         namespace if keys::is_object_name(namespace) => format!("/namespaces/{namespace}"),
         namespace => return Err(Refusal::new(400, format!("{namespace:?} is not a namespace's name"))),
     };
     let selector = call.parameter("labelSelector").filter(|selector| !selector.trim().is_empty());
-    let selector = selector.map_or(keys::pod::REVISION.into(), |selector| format!("{selector},{}", keys::pod::REVISION));
+    let selector =
+        selector.map_or(keys::pod::REVISION.into(), |selector| format!("{selector},{}", keys::pod::REVISION));
     let passed = ["fieldSelector"].iter().chain(passed).filter_map(|name| Some((*name, call.parameter(name)?)));
     let mut query = form_urlencoded::Serializer::new(String::new());
     query.append_pair("labelSelector", &selector).extend_pairs(passed).extend_pairs(added);

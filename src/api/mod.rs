@@ -26,7 +26,8 @@ use crate::web::resource;
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let labels = ["verb", "subresource", "code"];
-    register_int_counter_vec!("holdfast_api_requests_total", "Calls to pods.holdfast.dev.", &labels).expect("unique metric")
+    register_int_counter_vec!("holdfast_api_requests_total", "Calls to pods.holdfast.dev.", &labels)
+        .expect("unique metric")
 });
 
 static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
@@ -71,7 +72,13 @@ impl Call {
         let mut call = Self { request, verb: "", namespace, name, subresource, query };
         call.verb = match call.request.method().as_str() {
             "GET" if !call.name.is_empty() => "get",
-            "GET" if call.parameter("watch").is_some_and(|watch| watch != "0" && !watch.eq_ignore_ascii_case("false")) => "watch",
+            "GET"
+                if call
+                    .parameter("watch")
+                    .is_some_and(|watch| watch != "0" && !watch.eq_ignore_ascii_case("false")) =>
+            {
+                "watch"
+            }
             "GET" => "list",
             "POST" => "create",
             "PUT" => "update",

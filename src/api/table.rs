@@ -13,7 +13,9 @@ pub(super) enum Form {
     Object,
     Metadata,
     /// `whole`: each row carries its object rather than its metadata, as `--sort-by` needs.
-    Table { whole: bool },
+    Table {
+        whole: bool,
+    },
 }
 
 /// Name, and whether only `-o wide` shows it.
@@ -39,7 +41,9 @@ impl Form {
             match parts.iter().find_map(|part| part.strip_prefix("as=")) {
                 _ if !["application/json", "application/*", "*/*"].contains(&parts[0]) => None,
                 None => Some(Self::Object),
-                Some("Table") if is_v1 => Some(Self::Table { whole: call.parameter("includeObject") == Some("Object") }),
+                Some("Table") if is_v1 => {
+                    Some(Self::Table { whole: call.parameter("includeObject") == Some("Object") })
+                }
                 Some("PartialObjectMetadata" | "PartialObjectMetadataList") if is_v1 => Some(Self::Metadata),
                 Some(_) => None,
             }
@@ -50,15 +54,21 @@ impl Form {
     pub fn one(self, object: &PodUpgrade) -> Value {
         match self {
             Self::Object => json!(object),
-            Self::Metadata => json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": object.metadata}),
-            Self::Table { .. } => self.many(std::slice::from_ref(object), json!({"resourceVersion": object.metadata.resource_version})),
+            Self::Metadata => {
+                json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": object.metadata})
+            }
+            Self::Table { .. } => {
+                self.many(std::slice::from_ref(object), json!({"resourceVersion": object.metadata.resource_version}))
+            }
         }
     }
 
     pub fn many(self, objects: &[PodUpgrade], metadata: Value) -> Value {
         let items = |form: Self| objects.iter().map(move |object| form.one(object));
         match self {
-            Self::Object => json!({"apiVersion": keys::GROUP_VERSION, "kind": "PodUpgradeList", "metadata": metadata, "items": objects}),
+            Self::Object => {
+                json!({"apiVersion": keys::GROUP_VERSION, "kind": "PodUpgradeList", "metadata": metadata, "items": objects})
+            }
             Self::Metadata => {
                 let items: Vec<_> = items(self).collect();
                 json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadataList", "metadata": metadata, "items": items})
@@ -69,7 +79,8 @@ impl Form {
                     json!({"name": name, "type": "string", "format": format, "description": "", "priority": i32::from(wide)})
                 });
                 let rows = objects.iter().zip(items(if whole { Self::Object } else { Self::Metadata }));
-                let rows: Vec<_> = rows.map(|(object, attached)| json!({"cells": cells(object), "object": attached})).collect();
+                let rows: Vec<_> =
+                    rows.map(|(object, attached)| json!({"cells": cells(object), "object": attached})).collect();
                 json!({"apiVersion": "meta.k8s.io/v1", "kind": "Table", "metadata": metadata, "columnDefinitions": columns, "rows": rows})
             }
         }
@@ -79,15 +90,19 @@ impl Form {
     pub fn bookmark(self, metadata: Value) -> Value {
         match self {
             Self::Object => json!({"apiVersion": keys::GROUP_VERSION, "kind": "PodUpgrade", "metadata": metadata}),
-            Self::Metadata => json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": metadata}),
+            Self::Metadata => {
+                json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": metadata})
+            }
             Self::Table { .. } => self.many(&[], json!({"resourceVersion": metadata["resourceVersion"]})),
         }
     }
 }
 
 fn cells(PodUpgrade { metadata, status, .. }: &PodUpgrade) -> Value {
-    let seconds = metadata.creation_timestamp.as_ref().map_or(0, |time| Timestamp::now().duration_since(time.0).as_secs().max(0));
-    let (size, unit) = [(86400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
+    let seconds =
+        metadata.creation_timestamp.as_ref().map_or(0, |time| Timestamp::now().duration_since(time.0).as_secs().max(0));
+    let (size, unit) =
+        [(86400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
     let images: Vec<_> = status.images.iter().map(|image| image.to.as_str()).collect();
     json!([
         metadata.name,

@@ -32,7 +32,10 @@ pub(super) async fn write(state: &State, call: &Call, user: User, payload: Paylo
     let current = PodUpgrade::from(&state.desk.find(&call.namespace, &call.name, None).await?.0);
     let spec = wanted(call.verb, call.request.content_type(), &body, &current)?;
     // Somebody else's force, carried along unchanged, is not this caller's.
-    let force = call.subresource == "upgrade" && spec.requested && spec.force && (call.verb == "create" || spec != current.spec);
+    let force = call.subresource == "upgrade"
+        && spec.requested
+        && spec.force
+        && (call.verb == "create" || spec != current.spec);
     if force {
         user.authorize(&state.client, call, "force").await?;
     }
@@ -59,7 +62,10 @@ fn wanted(verb: &str, media: &str, body: &[u8], current: &PodUpgrade) -> Result<
     let mut object = apply(verb, &media.to_ascii_lowercase(), body, current)?;
     let invalid = |cause: String| Refusal::new(422, format!("the PodUpgrade is invalid: {cause:.300}"));
     // A misspelt field would otherwise pass as a call that asks for nothing, or for more than was meant.
-    let fields = [("", &["apiVersion", "kind", "metadata", "spec", "status"][..]), ("/spec", &["requested", "revision", "force"])];
+    let fields = [
+        ("", &["apiVersion", "kind", "metadata", "spec", "status"][..]),
+        ("/spec", &["requested", "revision", "force"]),
+    ];
     for (place, known) in fields {
         let keys = object.pointer(place).and_then(Value::as_object).into_iter().flat_map(|fields| fields.keys());
         if let Some(unknown) = keys.into_iter().find(|key| !known.contains(&key.as_str())) {
@@ -72,7 +78,8 @@ fn wanted(verb: &str, media: &str, body: &[u8], current: &PodUpgrade) -> Result<
     if verb == "create" && object.pointer("/spec/requested").is_none() {
         object["spec"]["requested"] = true.into();
     }
-    let PodUpgrade { api_version, kind, metadata, spec, .. } = PodUpgrade::deserialize(&object).map_err(|error| invalid(error.to_string()))?;
+    let PodUpgrade { api_version, kind, metadata, spec, .. } =
+        PodUpgrade::deserialize(&object).map_err(|error| invalid(error.to_string()))?;
 
     let ours = &current.metadata;
     let stated = [
@@ -81,7 +88,12 @@ fn wanted(verb: &str, media: &str, body: &[u8], current: &PodUpgrade) -> Result<
         (400, "name", metadata.name, ours.name.as_ref()),
         (400, "namespace", metadata.namespace, ours.namespace.as_ref()),
         (409, "uid", metadata.uid, ours.uid.as_ref()),
-        (409, "resourceVersion", metadata.resource_version.filter(|_| verb != "create"), ours.resource_version.as_ref()),
+        (
+            409,
+            "resourceVersion",
+            metadata.resource_version.filter(|_| verb != "create"),
+            ours.resource_version.as_ref(),
+        ),
     ];
     for (code, field, theirs, ours) in stated {
         if let Some((theirs, ours)) = theirs.zip(ours).filter(|(theirs, ours)| !theirs.is_empty() && theirs != *ours) {
@@ -99,7 +111,9 @@ fn apply(verb: &str, media: &str, body: &[u8], current: &PodUpgrade) -> Result<V
         return Ok(json!({}));
     }
     let accepted: &[&str] = match verb {
-        "patch" => &["application/merge-patch+json", "application/strategic-merge-patch+json", "application/json-patch+json"],
+        "patch" => {
+            &["application/merge-patch+json", "application/strategic-merge-patch+json", "application/json-patch+json"]
+        }
         // kubectl's --raw names no type.
         _ => &["application/json", ""],
     };
@@ -116,7 +130,8 @@ fn apply(verb: &str, media: &str, body: &[u8], current: &PodUpgrade) -> Result<V
             if patch.len() > 8 {
                 return Err(Refusal::new(413, "a JSON patch may have 8 operations at most"));
             }
-            json_patch::patch(&mut object, &patch).map_err(|error| Refusal::new(422, format!("the patch does not apply: {error}")))?;
+            json_patch::patch(&mut object, &patch)
+                .map_err(|error| Refusal::new(422, format!("the patch does not apply: {error}")))?;
         }
         _ if verb == "patch" => json_patch::merge(&mut object, &sent),
         _ => object = sent,
@@ -129,7 +144,8 @@ mod tests {
     use super::*;
 
     fn outcome(verb: &str, media: &str, body: &str) -> Result<bool, u16> {
-        let pod = serde_json::from_value(json!({"metadata": {"name": "p", "uid": "u", "resourceVersion": "7"}})).unwrap();
+        let pod =
+            serde_json::from_value(json!({"metadata": {"name": "p", "uid": "u", "resourceVersion": "7"}})).unwrap();
         let wanted = wanted(verb, media, body.as_bytes(), &PodUpgrade::from(&pod));
         wanted.map(|spec| spec.requested).map_err(|refusal| refusal.code)
     }
@@ -143,7 +159,12 @@ mod tests {
             ("create", json, r#"{"spec":{"revision":"latest"}}"#, Ok(true)),
             ("create", json, r#"{"spec":{"requested":false}}"#, Ok(false)),
             ("patch", merge, r#"{"spec":{"requested":true}}"#, Ok(true)),
-            ("patch", "application/json-patch+json", r#"[{"op":"replace","path":"/spec/requested","value":true}]"#, Ok(true)),
+            (
+                "patch",
+                "application/json-patch+json",
+                r#"[{"op":"replace","path":"/spec/requested","value":true}]"#,
+                Ok(true),
+            ),
             ("update", json, r#"{"metadata":{"resourceVersion":"7"},"spec":{"requested":true}}"#, Ok(true)),
             ("update", json, r#"{"metadata":{"resourceVersion":"6"},"spec":{"requested":true}}"#, Err(409)),
             ("create", json, r#"{"metadata":{"uid":"other"}}"#, Err(409)),

@@ -18,7 +18,8 @@ use crate::cluster::PodFacts;
 use crate::upgrade::policy::Policy;
 use crate::upgrade::{PodUpgrade, Refusal};
 
-const PASSED: [&str; 5] = ["resourceVersion", "resourceVersionMatch", "timeoutSeconds", "allowWatchBookmarks", "sendInitialEvents"];
+const PASSED: [&str; 5] =
+    ["resourceVersion", "resourceVersionMatch", "timeoutSeconds", "allowWatchBookmarks", "sendInitialEvents"];
 
 #[derive(Deserialize)]
 struct Event {
@@ -40,7 +41,11 @@ pub(super) async fn serve(state: Data<State>, call: &Call) -> Result<HttpRespons
     let (form, list) = (Form::of(call)?, upstream(call, &[], &[])?.uri().clone());
     let mut changed = state.cache.daemon_sets_changed.subscribe();
     let mut lines = state.client.request_stream(upstream(call, &PASSED, &[("watch", "true")])?).await?.lines().boxed();
-    let known = state.cache.daemon_sets().into_iter().map(|set| (crate::cluster::Uid::of(&set.metadata), Policy::of(&set).manages()));
+    let known = state
+        .cache
+        .daemon_sets()
+        .into_iter()
+        .map(|set| (crate::cluster::Uid::of(&set.metadata), Policy::of(&set).manages()));
     let (out, mut events) = mpsc::channel(16);
     let mut relay = Relay { managed: Managed(known.collect()), state: state.clone(), form, list, out: out.clone() };
     let relaying = async move {

@@ -20,7 +20,13 @@ pub struct Options {
 
 pub fn print_script(options: &Options) -> anyhow::Result<()> {
     let (shells, mut script) = (Shells::builtins(), Vec::new());
-    shells.completer(&options.shell).context("unknown shell")?.write_registration(VARIABLE, "holdfast", "holdfast", "holdfast", &mut script)?;
+    shells.completer(&options.shell).context("unknown shell")?.write_registration(
+        VARIABLE,
+        "holdfast",
+        "holdfast",
+        "holdfast",
+        &mut script,
+    )?;
     print(&String::from_utf8(script)?);
     Ok(())
 }

@@ -31,13 +31,19 @@ pub fn strip_daemon_set(target: &str) -> Option<&str> {
 
 /// A DaemonSet that Holdfast manages, from `NAME` or `daemonset/NAME`.
 pub async fn daemon_set(scope: &Scope, target: &str) -> anyhow::Result<DaemonSet> {
-    let name = object_name(strip_daemon_set(target).unwrap_or(target)).map_err(|rule| anyhow!("{target:?} names no DaemonSet: {rule}"))?;
-    let mut found = scope.api::<DaemonSet>().list(&ListParams::default().fields(&format!("metadata.name={name}"))).await?.items;
+    let name = object_name(strip_daemon_set(target).unwrap_or(target))
+        .map_err(|rule| anyhow!("{target:?} names no DaemonSet: {rule}"))?;
+    let mut found =
+        scope.api::<DaemonSet>().list(&ListParams::default().fields(&format!("metadata.name={name}"))).await?.items;
     ensure!(found.len() <= 1, "several namespaces have a DaemonSet {name}; choose one with -n");
     let Some(found) = found.pop() else { bail!("there is no DaemonSet {name} {}", scope.place()) };
     let policy = Policy::of(&found);
     let lacking = format!("it has no annotation {}", keys::daemon_set::UPGRADE_STRATEGY);
-    ensure!(policy.manages(), "Holdfast does not manage DaemonSet {name}: {}", policy.problems.first().unwrap_or(&lacking));
+    ensure!(
+        policy.manages(),
+        "Holdfast does not manage DaemonSet {name}: {}",
+        policy.problems.first().unwrap_or(&lacking)
+    );
     Ok(found)
 }
 
@@ -64,7 +70,9 @@ impl Selection {
     pub async fn of(scope: &Scope, target: &str) -> anyhow::Result<Self> {
         let mut found = daemon_set(scope, target).await?;
         let (scope, started) = (Scope { namespace: found.namespace(), ..scope.clone() }, tokio::time::Instant::now());
-        while read_report(&found).map(|report| report.generation) < found.metadata.generation && started.elapsed() < CATCH_UP {
+        while read_report(&found).map(|report| report.generation) < found.metadata.generation
+            && started.elapsed() < CATCH_UP
+        {
             tokio::time::sleep(Duration::from_millis(100)).await;
             found = daemon_set(&scope, target).await?;
         }
@@ -88,13 +96,20 @@ impl Selection {
     pub fn follow(self) -> (watch::Receiver<Pods>, AbortOnDropHandle<()>) {
         let (sender, receiver) = watch::channel(Pods::new());
         let (api, config) = (self.api.clone(), Config::default().labels_from(&self.labels));
-        let following = cluster::follow(api, config, |pod| pod, move |update| {
-            sender.send_modify(|pods| match update {
-                Update::All(all) => *pods = all.into_iter().filter(|pod| self.includes(pod)).map(|pod| (key(&pod), pod)).collect(),
-                Update::Put(pod) if self.includes(&pod) => drop(pods.insert(key(&pod), pod)),
-                Update::Put(pod) | Update::Gone(pod) => drop(pods.remove(&key(&pod))),
-            });
-        });
+        let following = cluster::follow(
+            api,
+            config,
+            |pod| pod,
+            move |update| {
+                sender.send_modify(|pods| match update {
+                    Update::All(all) => {
+                        *pods = all.into_iter().filter(|pod| self.includes(pod)).map(|pod| (key(&pod), pod)).collect()
+                    }
+                    Update::Put(pod) if self.includes(&pod) => drop(pods.insert(key(&pod), pod)),
+                    Update::Put(pod) | Update::Gone(pod) => drop(pods.remove(&key(&pod))),
+                });
+            },
+        );
         (receiver, AbortOnDropHandle::new(tokio::spawn(following)))
     }
 }

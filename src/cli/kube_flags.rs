@@ -26,7 +26,9 @@ pub struct KubeFlags {
 
 pub fn object_name(text: &str) -> Result<String, String> {
     let name = text.trim();
-    crate::keys::is_object_name(name).then(|| name.into()).ok_or_else(|| "a name has lower-case letters, digits, '-' and '.'".into())
+    crate::keys::is_object_name(name)
+        .then(|| name.into())
+        .ok_or_else(|| "a name has lower-case letters, digits, '-' and '.'".into())
 }
 
 #[derive(Clone)]
@@ -52,7 +54,8 @@ impl KubeFlags {
 
     pub async fn connect(&self) -> anyhow::Result<Scope> {
         let config = self.config().await?;
-        let namespace = (!self.all_namespaces).then(|| self.namespace.clone().unwrap_or(config.default_namespace.clone()));
+        let namespace =
+            (!self.all_namespaces).then(|| self.namespace.clone().unwrap_or(config.default_namespace.clone()));
         Ok(Scope { client: crate::cluster::client(config)?, namespace })
     }
 }

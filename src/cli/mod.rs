@@ -62,7 +62,8 @@ pub fn main() -> ExitCode {
         return completion::for_kubectl(Cli::command());
     }
     completion::answer_shell(Cli::command);
-    let name = if program.is_some_and(|program| program == "kubectl-holdfast") { "kubectl holdfast" } else { "holdfast" };
+    let name =
+        if program.is_some_and(|program| program == "kubectl-holdfast") { "kubectl holdfast" } else { "holdfast" };
     let cli = Cli::from_arg_matches(&Cli::command().bin_name(name).get_matches()).unwrap_or_else(|error| error.exit());
     let mut runtime = match cli.command {
         Command::Server(_) => tokio::runtime::Builder::new_multi_thread(),

@@ -70,9 +70,13 @@ pub async fn hold(verb: Verb, options: Options, scope: Scope) -> anyhow::Result<
     Ok(if all_taken { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-pub async fn upgrade(Upgrade { options, latest, revision, force, cancel }: Upgrade, scope: Scope) -> anyhow::Result<ExitCode> {
+pub async fn upgrade(
+    Upgrade { options, latest, revision, force, cancel }: Upgrade,
+    scope: Scope,
+) -> anyhow::Result<ExitCode> {
     let revision = if latest { LATEST.into() } else { revision.unwrap_or_default() };
-    let (mut taken, all_taken) = send(&options, &scope, "upgrade", &PodUpgradeSpec { requested: !cancel, revision, force }).await?;
+    let (mut taken, all_taken) =
+        send(&options, &scope, "upgrade", &PodUpgradeSpec { requested: !cancel, revision, force }).await?;
     taken.retain(|pod| pod.status.phase != Phase::UpToDate);
     let mut succeeded = all_taken;
     if options.wait && !taken.is_empty() {
@@ -87,7 +91,12 @@ pub async fn upgrade(Upgrade { options, latest, revision, force, cancel }: Upgra
 }
 
 /// The pods for which the call was accepted, and whether that is all of them.
-async fn send(options: &Options, scope: &Scope, subresource: &str, spec: &PodUpgradeSpec) -> anyhow::Result<(Vec<PodUpgrade>, bool)> {
+async fn send(
+    options: &Options,
+    scope: &Scope,
+    subresource: &str,
+    spec: &PodUpgradeSpec,
+) -> anyhow::Result<(Vec<PodUpgrade>, bool)> {
     let (params, body) = (PostParams { dry_run: options.dry_run, ..Default::default() }, json!({"spec": spec}));
     let call = async |(namespace, name): (String, String)| {
         let api = Api::<PodUpgrade>::namespaced(scope.client.clone(), &namespace);
@@ -124,13 +133,15 @@ impl Options {
         }
         let [target] = &self.targets[..] else { bail!("name one DaemonSet to go with the nodes, or name pods only") };
         let mut pods = Selection::of(scope, target).await?.list().await?;
-        let mut nodes: BTreeSet<_> = self.node.iter().flat_map(|names| names.split_whitespace()).map(str::to_owned).collect();
+        let mut nodes: BTreeSet<_> =
+            self.node.iter().flat_map(|names| names.split_whitespace()).map(str::to_owned).collect();
         if let Some(node) = nodes.iter().find(|node| pods.iter().all(|pod| pod.status.node != **node)) {
             bail!("{target} has no pod on node {node}");
         }
         if let Some(selector) = &self.node_selector {
             ensure!(!selector.trim().is_empty(), "the node selector is empty; for every node, use --all-nodes");
-            let selected = Api::<Node>::all(scope.client.clone()).list_metadata(&ListParams::default().labels(selector)).await?;
+            let selected =
+                Api::<Node>::all(scope.client.clone()).list_metadata(&ListParams::default().labels(selector)).await?;
             nodes = selected.iter().map(ResourceExt::name_any).collect();
         }
         pods.retain(|pod| self.all_nodes || nodes.contains(&pod.status.node));
@@ -148,12 +159,18 @@ impl Options {
                 bail!("{target} is a DaemonSet; say on which nodes with --node, --node-selector or --all-nodes");
             }
             let kinds = ["pod", "pods", "po", "podupgrade.holdfast.dev", "pods.holdfast.dev"];
-            let name = target.split_once('/').filter(|(kind, _)| kinds.contains(kind)).map_or(target.as_str(), |(_, name)| name);
+            let name = target
+                .split_once('/')
+                .filter(|(kind, _)| kinds.contains(kind))
+                .map_or(target.as_str(), |(_, name)| name);
             let name = object_name(name).map_err(|rule| anyhow!("{target:?} names no pod: {rule}"))?;
             let namespace = match (&scope.namespace, &known) {
-                (_, Err(error)) if scope.namespace.is_none() || error.to_string().starts_with("Holdfast") => bail!("{error}"),
+                (_, Err(error)) if scope.namespace.is_none() || error.to_string().starts_with("Holdfast") => {
+                    bail!("{error}")
+                }
                 (Some(namespace), _) => namespace.clone(),
-                (None, _) => match &known.iter().flatten().filter(|pod| pod.name_any() == name).collect::<Vec<_>>()[..] {
+                (None, _) => match &known.iter().flatten().filter(|pod| pod.name_any() == name).collect::<Vec<_>>()[..]
+                {
                     [pod] => key(pod).0,
                     [] => bail!("there is no managed pod {name} in any namespace"),
                     _ => bail!("several namespaces have a pod {name}; choose one with -n"),
@@ -175,7 +192,9 @@ fn standing(asked: &PodUpgrade, pods: &Pods) -> Standing {
     let (name, node) = (asked.name_any(), &asked.status.node);
     if let Some(pod) = pods.get(&key(asked)).filter(|pod| pod.metadata.uid == asked.metadata.uid) {
         return match pod.status.phase {
-            _ if pod.metadata.deletion_timestamp.is_some() => Standing::Pending(format!("{name} on {node}: terminating")),
+            _ if pod.metadata.deletion_timestamp.is_some() => {
+                Standing::Pending(format!("{name} on {node}: terminating"))
+            }
             Phase::UpToDate => Standing::Done(line(pod)),
             Phase::Failed | Phase::Suspended => Standing::Failed(line(pod)),
             _ if !pod.spec.requested => Standing::Failed(format!("{}; the request lapsed or was withdrawn", line(pod))),
@@ -183,13 +202,18 @@ fn standing(asked: &PodUpgrade, pods: &Pods) -> Standing {
         };
     }
     let same_place = |pod: &&PodUpgrade| {
-        (pod.namespace(), &pod.status.daemon_set, &pod.status.node) == (asked.namespace(), &asked.status.daemon_set, node)
+        (pod.namespace(), &pod.status.daemon_set, &pod.status.node)
+            == (asked.namespace(), &asked.status.daemon_set, node)
     };
     match pods.values().find(same_place) {
-        Some(new) if new.status.ready => {
-            Standing::Done(format!("{name} on {node}: replaced by {}, at revision {}", new.name_any(), new.status.current_revision))
+        Some(new) if new.status.ready => Standing::Done(format!(
+            "{name} on {node}: replaced by {}, at revision {}",
+            new.name_any(),
+            new.status.current_revision
+        )),
+        Some(new) if !new.status.failure.is_empty() => {
+            Standing::Failed(format!("{} on {node}: {}", new.name_any(), new.status.failure))
         }
-        Some(new) if !new.status.failure.is_empty() => Standing::Failed(format!("{} on {node}: {}", new.name_any(), new.status.failure)),
         Some(new) => Standing::Pending(format!("{} on {node}: starting", new.name_any())),
         None => Standing::Pending(format!("{name} on {node}: waiting for the new pod")),
     }

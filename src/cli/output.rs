@@ -59,7 +59,8 @@ pub struct Progress(Option<indicatif::ProgressBar>);
 impl Progress {
     pub fn new(total: usize) -> anyhow::Result<Self> {
         let style = indicatif::ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
-        let bar = || indicatif::ProgressBar::with_draw_target(Some(total as u64), indicatif::ProgressDrawTarget::stdout());
+        let bar =
+            || indicatif::ProgressBar::with_draw_target(Some(total as u64), indicatif::ProgressDrawTarget::stdout());
         let bar = std::io::stdout().is_terminal().then(|| bar().with_style(style)).filter(|bar| !bar.is_hidden());
         bar.iter().for_each(|bar| bar.enable_steady_tick(std::time::Duration::from_millis(500)));
         Ok(Self(bar))

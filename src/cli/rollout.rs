@@ -34,7 +34,10 @@ pub enum Command {
     },
 }
 
-pub async fn run(Command::Status { daemon_set, all_nodes, watch, timeout }: Command, scope: Scope) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    Command::Status { daemon_set, all_nodes, watch, timeout }: Command,
+    scope: Scope,
+) -> anyhow::Result<ExitCode> {
     // kubectl also takes the kind and the name as two words.
     let found = fleet::daemon_set(&scope, &daemon_set.join("/")).await?;
     let api = Api::namespaced(scope.client, &found.namespace().unwrap_or_default());

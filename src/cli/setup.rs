@@ -40,7 +40,8 @@ pub async fn install(options: Install, kube: &KubeFlags) -> anyhow::Result<()> {
             client.apiserver_version().await?;
             anyhow::Ok(client)
         };
-        let client = reached.await.inspect_err(|error| note(&format!("warning: assuming a fresh, current cluster: {error}")));
+        let client =
+            reached.await.inspect_err(|error| note(&format!("warning: assuming a fresh, current cluster: {error}")));
         print(&install::preview(client.as_ref().ok(), &options.choices).await?);
         return Ok(());
     }
@@ -67,6 +68,9 @@ pub fn confirm(question: &str) -> anyhow::Result<()> {
     eprint!("{question} [y/N] ");
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;
-    ensure!(matches!(crate::keys::normalize(&answer).as_str(), "y" | "yes"), "nothing was changed; answer y, or pass --yes");
+    ensure!(
+        matches!(crate::keys::normalize(&answer).as_str(), "y" | "yes"),
+        "nothing was changed; answer y, or pass --yes"
+    );
     Ok(())
 }

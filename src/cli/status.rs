@@ -53,15 +53,22 @@ struct Printer {
 
 impl Printer {
     fn show(&mut self, pods: &[&PodUpgrade]) -> anyhow::Result<()> {
-        let header = ["NAMESPACE", "DAEMONSET", "NODE", "POD", "READY", "REVISION", "TARGET", "PHASE", "REASON"].map(String::from);
+        let header = ["NAMESPACE", "DAEMONSET", "NODE", "POD", "READY", "REVISION", "TARGET", "PHASE", "REASON"]
+            .map(String::from);
         let rows = std::iter::once(header).chain(pods.iter().map(|pod| row(pod)));
         let rows: Vec<Vec<_>> = rows.map(|row| row[usize::from(!self.namespaces)..].to_vec()).collect();
         let before = std::mem::replace(&mut self.shown, rows.iter().cloned().collect());
         match self.format {
             Some(_) if before == self.shown => {}
-            Some(format) => print_as(format, &json!({"apiVersion": keys::GROUP_VERSION, "kind": "PodUpgradeList", "items": pods}))?,
+            Some(format) => {
+                print_as(format, &json!({"apiVersion": keys::GROUP_VERSION, "kind": "PodUpgradeList", "items": pods}))?
+            }
             None if pods.is_empty() => self.shown.clear(),
-            None => output::table(&rows)?.iter().zip(&rows).filter(|(_, row)| !before.contains(*row)).for_each(|(line, _)| say(line)),
+            None => output::table(&rows)?
+                .iter()
+                .zip(&rows)
+                .filter(|(_, row)| !before.contains(*row))
+                .for_each(|(line, _)| say(line)),
         }
         Ok(())
     }

@@ -61,20 +61,30 @@ where
 }
 
 /// As [`watch_one`], holding what `read` makes of the object or of its absence.
-pub async fn watch_one_as<K, T>(tasks: &mut JoinSet<()>, api: Api<K>, name: &str, read: fn(Option<K>) -> T) -> watch::Receiver<T>
+pub async fn watch_one_as<K, T>(
+    tasks: &mut JoinSet<()>,
+    api: Api<K>,
+    name: &str,
+    read: fn(Option<K>) -> T,
+) -> watch::Receiver<T>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
     T: Send + Sync + 'static,
 {
     let (sender, mut receiver) = watch::channel(read(None));
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    tasks.spawn(follow(api, config, |object| object, move |update| {
-        sender.send_replace(read(match update {
-            Update::All(mut objects) => objects.pop(),
-            Update::Put(object) => Some(object),
-            Update::Gone(_) => None,
-        }));
-    }));
+    tasks.spawn(follow(
+        api,
+        config,
+        |object| object,
+        move |update| {
+            sender.send_replace(read(match update {
+                Update::All(mut objects) => objects.pop(),
+                Update::Put(object) => Some(object),
+                Update::Gone(_) => None,
+            }));
+        },
+    ));
     // An error means that `tasks` is shutting down, and the caller with it.
     let _ = receiver.changed().await;
     receiver

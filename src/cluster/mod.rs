@@ -18,10 +18,12 @@ use kube::client::ClientBuilder;
 use kube::{Client, Config};
 
 pub use self::cache::Cache;
-pub use self::follow::{Update, Watched, follow, watch_one, watch_one_as};
+pub use self::follow::{Update, follow, watch_one, watch_one_as};
 pub use self::ids::{NodeName, Revision, Uid, Version};
 pub use self::node::NodeFacts;
-pub use self::pod::{ContainerFacts, Marks, PodFacts, Stall};
+pub use self::pod::{ContainerFacts, PodFacts};
+#[cfg(test)]
+pub use self::pod::{Marks, Stall};
 
 /// How long the API server may take to start its answer. Without it a silently dead connection hangs a caller.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -67,8 +69,11 @@ pub struct Backoff {
 impl Backoff {
     pub fn new(first: Duration, longest: Duration) -> Self {
         // Jitter adds up to as much again.
-        let shape =
-            ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest / 2).with_jitter().without_max_times();
+        let shape = ExponentialBuilder::new()
+            .with_min_delay(first)
+            .with_max_delay(longest / 2)
+            .with_jitter()
+            .without_max_times();
         Self { shape, pauses: shape.build(), longest }
     }
 

@@ -90,7 +90,9 @@ pub fn watch(tasks: &mut JoinSet<()>, client: &Client) -> watch::Receiver<Replic
             match update {
                 Update::All(all) => *replicas = all.into_iter().flatten().collect(),
                 Update::Put(replica) => replicas.extend(replica),
-                Update::Gone(replica) => replicas.retain(|name, _| replica.as_ref().is_none_or(|(gone, _)| gone != name)),
+                Update::Gone(replica) => {
+                    replicas.retain(|name, _| replica.as_ref().is_none_or(|(gone, _)| gone != name))
+                }
             }
             *replicas != before
         });

@@ -10,15 +10,18 @@ use std::time::Duration;
 
 use kube::Client;
 
-pub use self::settings::Choices;
 use self::objects::Object;
+pub use self::settings::Choices;
 use self::settings::Settings;
 use self::wait::Waiter;
 
 /// What `install` would apply, as YAML. Without a cluster it is for a fresh, current one.
 pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Result<String> {
     let settings = Settings::resolve(client, choices).await?;
-    let documents = render::objects(&settings)?.iter().map(|object| serde_saphyr::to_string(&object.0)).collect::<Result<Vec<_>, _>>()?;
+    let documents = render::objects(&settings)?
+        .iter()
+        .map(|object| serde_saphyr::to_string(&object.0))
+        .collect::<Result<Vec<_>, _>>()?;
     Ok(documents.join("---\n"))
 }
 

@@ -60,10 +60,15 @@ pub async fn apply(client: &Client, objects: &[Object], say: &dyn Fn(&str)) -> a
     let params = PatchParams::apply("holdfast-install").force();
     for object in objects {
         let api = object.api(client);
-        let applying = async { Ok((api.get_opt(object.name()).await?, api.patch(object.name(), &params, &Patch::Apply(&object.0)).await?)) };
-        let (before, after) = applying.await.map_err(|error| anyhow!("cannot apply {}: {}", object.title(), describe(error)))?;
+        let applying = async {
+            Ok((api.get_opt(object.name()).await?, api.patch(object.name(), &params, &Patch::Apply(&object.0)).await?))
+        };
+        let (before, after) =
+            applying.await.map_err(|error| anyhow!("cannot apply {}: {}", object.title(), describe(error)))?;
         // Others write the status, and with it the version.
-        let change = |object: &DynamicObject| object.metadata.generation.map_or(object.metadata.resource_version.clone(), |n| Some(n.to_string()));
+        let change = |object: &DynamicObject| {
+            object.metadata.generation.map_or(object.metadata.resource_version.clone(), |n| Some(n.to_string()))
+        };
         match before {
             None => say(&format!("created {}", object.title())),
             Some(before) if change(&before) != change(&after) => say(&format!("changed {}", object.title())),

@@ -64,7 +64,8 @@ fn fit_servers(deployment: &mut Value, settings: &Settings) -> anyhow::Result<()
         deployment["spec"]["replicas"] = replicas.into();
     }
     if let Some(secret) = &settings.tls_secret {
-        let (pod, addition) = (&mut deployment["spec"]["template"]["spec"], parse(OWN_CA)?[0]["spec"]["template"]["spec"].take());
+        let (pod, addition) =
+            (&mut deployment["spec"]["template"]["spec"], parse(OWN_CA)?[0]["spec"]["template"]["spec"].take());
         pod["volumes"] = addition["volumes"].clone();
         pod["volumes"][0]["secret"]["secretName"] = json!(secret);
         let (container, addition) = (&mut pod["containers"][0], &addition["containers"][0]);
@@ -91,7 +92,9 @@ fn point_outside(objects: &mut Vec<Object>, address: &Address) {
     for object in objects.iter_mut() {
         match object.kind() {
             "Service" if routable => object.0["spec"] = json!({"ports": ports}),
-            "Service" => object.0["spec"] = json!({"type": "ExternalName", "externalName": address.host, "ports": ports}),
+            "Service" => {
+                object.0["spec"] = json!({"type": "ExternalName", "externalName": address.host, "ports": ports})
+            }
             "APIService" => object.0["spec"]["service"]["port"] = address.port.into(),
             _ => {
                 for webhook in object.0.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -129,7 +132,8 @@ mod tests {
 
     #[test]
     fn webhook_that_fails_closed_watches_every_key() {
-        let hooks = everything().unwrap().into_iter().find(|object| object.kind() == "ValidatingWebhookConfiguration").unwrap();
+        let hooks =
+            everything().unwrap().into_iter().find(|object| object.kind() == "ValidatingWebhookConfiguration").unwrap();
         let condition = hooks.0["webhooks"][0]["matchConditions"].to_string();
         assert!(keys::daemon_set::ALL.iter().all(|key| condition.contains(&format!("'{key}'"))), "{condition}");
     }
@@ -147,6 +151,10 @@ mod tests {
     #[test]
     fn external_server_needs_no_image_and_runs_no_pods() {
         let text = rendered(34, Choices { external: Some("dev.example:9443".into()), ..Default::default() });
-        assert!(text.contains("\"externalName\":\"dev.example\"") && !text.contains("containers\":[") && !text.contains("8443"));
+        assert!(
+            text.contains("\"externalName\":\"dev.example\"")
+                && !text.contains("containers\":[")
+                && !text.contains("8443")
+        );
     }
 }

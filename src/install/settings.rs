@@ -54,11 +54,14 @@ impl Settings {
         let (mut entries, mut replicas, mut minor) = (BTreeMap::new(), None, CURRENT);
         if let Some(client) = client {
             let read = async {
-                let stored = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SETTINGS).await?;
-                let servers = Api::<Deployment>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?;
+                let stored =
+                    Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SETTINGS).await?;
+                let servers =
+                    Api::<Deployment>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?;
                 Ok((client.apiserver_version().await?, stored, servers.and_then(|servers| servers.spec)))
             };
-            let (version, stored, servers) = read.await.map_err(|error| anyhow!("cannot read the cluster: {}", describe(error)))?;
+            let (version, stored, servers) =
+                read.await.map_err(|error| anyhow!("cannot read the cluster: {}", describe(error)))?;
             minor = version.minor.trim_end_matches('+').parse().context("cannot read the cluster's version")?;
             entries = stored.and_then(|stored| stored.data).unwrap_or_default();
             // The Deployment is the truth: it may have been scaled, or come from kustomize.
@@ -72,9 +75,19 @@ impl Settings {
         Self::choose(entries, choices.replicas.or(replicas), minor, choices)
     }
 
-    pub fn choose(mut entries: BTreeMap<String, String>, replicas: Option<i32>, minor: u32, choices: &Choices) -> anyhow::Result<Self> {
+    pub fn choose(
+        mut entries: BTreeMap<String, String>,
+        replicas: Option<i32>,
+        minor: u32,
+        choices: &Choices,
+    ) -> anyhow::Result<Self> {
         let Choices { image, tunnel_address, tls_secret, external, .. } = choices;
-        for (key, choice) in [(IMAGE, image), (entry::TUNNEL_ADDRESS, tunnel_address), (TLS_SECRET, tls_secret), (entry::EXTERNAL, external)] {
+        for (key, choice) in [
+            (IMAGE, image),
+            (entry::TUNNEL_ADDRESS, tunnel_address),
+            (TLS_SECRET, tls_secret),
+            (entry::EXTERNAL, external),
+        ] {
             match choice.as_deref().map(str::trim) {
                 Some("") => drop(entries.remove(key)),
                 Some(value) => drop(entries.insert(key.into(), value.into())),
@@ -87,7 +100,10 @@ impl Settings {
         named.map_err(|cause| anyhow!("--tunnel-address {cause}"))?;
         let (image, tls_secret) = (entries.get(IMAGE).cloned(), entries.get(TLS_SECRET).cloned());
         ensure!(image.is_some() || external.is_some(), "Holdfast is not installed yet, so name its image with --image");
-        ensure!(!image.as_ref().is_some_and(|image| image.contains(char::is_whitespace)), "--image may hold no white space");
+        ensure!(
+            !image.as_ref().is_some_and(|image| image.contains(char::is_whitespace)),
+            "--image may hold no white space"
+        );
         ensure!(tls_secret.as_deref().is_none_or(keys::is_object_name), "--tls-secret must be the name of a Secret");
         Ok(Self { image, replicas, tls_secret, external, minor, entries })
     }

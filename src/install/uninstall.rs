@@ -17,7 +17,8 @@ use crate::upgrade::policy::Policy;
 /// The DaemonSets whose pods nothing will replace afterwards.
 pub async fn left_on_delete(client: &Client) -> kube::Result<Vec<String>> {
     let all = Api::<DaemonSet>::all(client.clone()).list(&ListParams::default()).await?;
-    let left = all.iter().filter(|set| Policy::of(set).manages() && set.namespace().as_deref() != Some(keys::NAMESPACE));
+    let left =
+        all.iter().filter(|set| Policy::of(set).manages() && set.namespace().as_deref() != Some(keys::NAMESPACE));
     Ok(left.map(|set| format!("{}/{}", set.namespace().unwrap_or_default(), set.name_any())).collect())
 }
 
@@ -34,10 +35,14 @@ pub async fn uninstall(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -
         anyhow::Ok(())
     };
     // What points at the servers goes first, and their rights last.
-    let (running, rest) = objects.into_iter().partition(|object| object.is_hook() || ["Deployment", "DaemonSet"].contains(&object.kind()));
+    let (running, rest) = objects
+        .into_iter()
+        .partition(|object| object.is_hook() || ["Deployment", "DaemonSet"].contains(&object.kind()));
     delete(running).await?;
     waiter.until(pods_remain).await?;
-    crate::upgrade::erase(client).await.map_err(|error| anyhow!("cannot remove the upgrade state: {}", describe(error)))?;
+    crate::upgrade::erase(client)
+        .await
+        .map_err(|error| anyhow!("cannot remove the upgrade state: {}", describe(error)))?;
     delete(rest).await?;
     waiter
         .until(async |client| {

@@ -34,7 +34,8 @@ impl<'a> Waiter<'a> {
     pub async fn until(&mut self, lack: impl AsyncFn(&Client) -> kube::Result<Option<String>>) -> anyhow::Result<()> {
         let mut said = String::new();
         loop {
-            let lack = lack(self.client).await.unwrap_or_else(|error| Some(format!("the API server: {}", describe(error))));
+            let lack =
+                lack(self.client).await.unwrap_or_else(|error| Some(format!("the API server: {}", describe(error))));
             let Some(lack) = lack else { return Ok(()) };
             if Instant::now() >= self.deadline {
                 bail!("timed out waiting for {lack}");
@@ -61,7 +62,8 @@ impl<'a> Waiter<'a> {
             self.until(servers_lack).await?;
         }
         self.until(async |client| {
-            let published = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::CONNECTION).await?;
+            let published =
+                Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::CONNECTION).await?;
             let hint = if external { "; start `holdfast server` at the external address" } else { "" };
             Ok(published.is_none().then(|| format!("a server to publish its CA{hint}")))
         })
@@ -70,19 +72,27 @@ impl<'a> Waiter<'a> {
 
     pub async fn until_hooks_work(&mut self) -> anyhow::Result<()> {
         self.until(async |client| {
-            let mutating = Api::<MutatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?.webhooks;
-            let validating = Api::<ValidatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?.webhooks;
+            let mutating =
+                Api::<MutatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?.webhooks;
+            let validating =
+                Api::<ValidatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?.webhooks;
             let mutating = mutating.into_iter().flatten().map(|webhook| webhook.client_config);
-            if mutating.chain(validating.into_iter().flatten().map(|webhook| webhook.client_config)).any(|config| config.ca_bundle.is_none()) {
+            if mutating
+                .chain(validating.into_iter().flatten().map(|webhook| webhook.client_config))
+                .any(|config| config.ca_bundle.is_none())
+            {
                 return Ok(Some("the leader to give the webhooks their caBundle".into()));
             }
             let status = Api::<APIService>::all(client.clone()).get(object::API_SERVICE).await?.status;
-            let condition = status.and_then(|status| status.conditions?.into_iter().find(|condition| condition.type_ == "Available"));
+            let condition = status
+                .and_then(|status| status.conditions?.into_iter().find(|condition| condition.type_ == "Available"));
             if condition.as_ref().is_none_or(|condition| condition.status != "True") {
                 let cause = condition.and_then(|condition| condition.message).unwrap_or("not yet checked".into());
                 return Ok(Some(format!("kube-apiserver to reach the servers: {cause}")));
             }
-            let listed = Api::<PodUpgrade>::namespaced(client.clone(), keys::NAMESPACE).list(&ListParams::default().limit(1)).await;
+            let listed = Api::<PodUpgrade>::namespaced(client.clone(), keys::NAMESPACE)
+                .list(&ListParams::default().limit(1))
+                .await;
             Ok(listed.err().map(|error| format!("pods.holdfast.dev to answer: {}", describe(error))))
         })
         .await
@@ -118,12 +128,21 @@ async fn servers_lack(client: &Client) -> kube::Result<Option<String>> {
 }
 
 async fn agents_lack(client: &Client) -> kube::Result<Option<String>> {
-    let agents = Api::<k8s_openapi::api::apps::v1::DaemonSet>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::AGENT).await?;
+    let agents = Api::<k8s_openapi::api::apps::v1::DaemonSet>::namespaced(client.clone(), keys::NAMESPACE)
+        .get_opt(object::AGENT)
+        .await?;
     let Some(agents) = agents else { return Ok(None) };
     let status = agents.status.unwrap_or_default();
-    if status.observed_generation >= agents.metadata.generation && status.number_ready >= status.desired_number_scheduled {
+    if status.observed_generation >= agents.metadata.generation
+        && status.number_ready >= status.desired_number_scheduled
+    {
         return Ok(None);
     }
     let cause = pods(client, "agent").await?.iter().find_map(PodFacts::stall_of).map(|cause| format!(": {cause}"));
-    Ok(Some(format!("the agents, {} of {} connected{}", status.number_ready, status.desired_number_scheduled, cause.unwrap_or_default())))
+    Ok(Some(format!(
+        "the agents, {} of {} connected{}",
+        status.number_ready,
+        status.desired_number_scheduled,
+        cause.unwrap_or_default()
+    )))
 }

@@ -28,7 +28,9 @@ fn random_spec(rng: &mut Rng, percent_explicit: u8) -> Spec {
             name: Some(format!("n{}", rng.u8(..8))),
             protocol: Some(rng.choice(["TCP", "TCP", "UDP"]).unwrap().into()),
             port: rng.i32(80..86),
-            target_port: rng.choice([None, Some(IntOrString::Int(80)), Some(IntOrString::String("web".into()))]).unwrap(),
+            target_port: rng
+                .choice([None, Some(IntOrString::Int(80)), Some(IntOrString::String("web".into()))])
+                .unwrap(),
             node_port: (rng.u8(..100) < percent_explicit).then(|| rng.i32(30000..30008)),
         };
         let clashes = |other: &Port| {

@@ -27,7 +27,8 @@ pub use self::trust::{Chain, Roots};
 
 static EXPIRY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let help = "When the serving certificate and its CA expire, in Unix time.";
-    register_int_gauge_vec!("holdfast_certificate_expiry_timestamp_seconds", help, &["certificate"]).expect("unique metric")
+    register_int_gauge_vec!("holdfast_certificate_expiry_timestamp_seconds", help, &["certificate"])
+        .expect("unique metric")
 });
 
 /// A replica's certificate, and the CA bundle by which others verify it.
@@ -50,9 +51,12 @@ impl Identity {
         roots.verify_server(&chain).with_context(|| {
             format!("the certificate must be valid now for {} and be signed by the CA", crate::keys::SERVICE_DNS)
         })?;
-        roots.verify_client(&chain).context("the certificate must allow client authentication, for use between replicas")?;
+        roots
+            .verify_client(&chain)
+            .context("the certificate must allow client authentication, for use between replicas")?;
         let expiries = [("serving", validity(&chain[0])?.1), ("ca", validity(&certificates(&bundle)?[0])?.1)];
-        let key = CertifiedKey::from_der(chain, key, &tls::provider()).context("the key does not fit the certificate")?;
+        let key =
+            CertifiedKey::from_der(chain, key, &tls::provider()).context("the key does not fit the certificate")?;
         for (certificate, expiry) in expiries {
             EXPIRY.with_label_values(&[certificate]).set(expiry.as_second());
         }
@@ -70,5 +74,8 @@ pub fn certificates(pem: &str) -> anyhow::Result<Chain> {
 fn validity(certificate: &CertificateDer) -> anyhow::Result<(Timestamp, Timestamp)> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
     let validity = parsed.validity();
-    Ok((Timestamp::from_second(validity.not_before.timestamp())?, Timestamp::from_second(validity.not_after.timestamp())?))
+    Ok((
+        Timestamp::from_second(validity.not_before.timestamp())?,
+        Timestamp::from_second(validity.not_after.timestamp())?,
+    ))
 }

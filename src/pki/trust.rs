@@ -53,7 +53,13 @@ impl Roots {
         let (leaf, links) = chain.split_first().context("no certificate was presented")?;
         let leaf = ParsedCertificate::try_from(leaf)?;
         let algorithms = tls::provider().signature_verification_algorithms.all;
-        rustls::client::verify_server_cert_signed_by_trust_anchor(&leaf, &self.store, links, UnixTime::now(), algorithms)?;
+        rustls::client::verify_server_cert_signed_by_trust_anchor(
+            &leaf,
+            &self.store,
+            links,
+            UnixTime::now(),
+            algorithms,
+        )?;
         Ok(verify_server_name(&leaf, &ServerName::try_from(keys::SERVICE_DNS)?)?)
     }
 }

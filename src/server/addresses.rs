@@ -22,14 +22,18 @@ pub async fn watch(
     client: &Client,
     cache: Arc<Cache>,
 ) -> (watch::Receiver<Vec<Address>>, watch::Receiver<Vec<String>>) {
-    let mut named = watch_one_as(tasks, Api::namespaced(client.clone(), keys::NAMESPACE), object::SETTINGS, named).await;
-    let mut service = watch_one(tasks, Api::<Service>::namespaced(client.clone(), keys::NAMESPACE), object::TUNNEL_SERVICE).await;
+    let mut named =
+        watch_one_as(tasks, Api::namespaced(client.clone(), keys::NAMESPACE), object::SETTINGS, named).await;
+    let mut service =
+        watch_one(tasks, Api::<Service>::namespaced(client.clone(), keys::NAMESPACE), object::TUNNEL_SERVICE).await;
     let mut nodes = cache.nodes_changed.subscribe();
     let (addresses, hosts) = (watch::Sender::<Vec<Address>>::default(), watch::Sender::<Vec<String>>::default());
     let receivers = (addresses.subscribe(), hosts.subscribe());
     let update = move |named: Vec<Address>, service: Option<Arc<Service>>| {
-        let port = service.and_then(|service| u16::try_from(service.spec.as_ref()?.ports.as_ref()?.first()?.node_port?).ok());
-        let current = if named.is_empty() { port.map(|port| on_nodes(cache.nodes(), port)).unwrap_or_default() } else { named };
+        let port =
+            service.and_then(|service| u16::try_from(service.spec.as_ref()?.ports.as_ref()?.first()?.node_port?).ok());
+        let current =
+            if named.is_empty() { port.map(|port| on_nodes(cache.nodes(), port)).unwrap_or_default() } else { named };
         if *addresses.borrow() != current {
             hosts.send_replace(current.iter().map(|address| address.host.clone()).collect());
             addresses.send_replace(current);
@@ -55,7 +59,9 @@ fn named(settings: Option<ConfigMap>) -> Vec<Address> {
         let external = entries.get(entry::EXTERNAL).and_then(|text| text.parse::<Address>().ok());
         return external.map(|address| Address { port: DEFAULT_PORT, ..address }).into_iter().collect();
     };
-    Address::list(text).inspect_err(|error| warn!(error, "ignoring the tunnel address in the settings")).unwrap_or_default()
+    Address::list(text)
+        .inspect_err(|error| warn!(error, "ignoring the tunnel address in the settings"))
+        .unwrap_or_default()
 }
 
 /// The oldest cloud nodes, so that the list stays put and a node that has just joined, and is not yet labelled as an

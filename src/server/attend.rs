@@ -15,9 +15,9 @@ use tracing::warn;
 
 use crate::cluster::{Cache, NodeName, describe};
 use crate::keys;
+use crate::tunnel::Attendant;
 use crate::tunnel::link::Opener;
 use crate::tunnel::wire::{self, path};
-use crate::tunnel::Attendant;
 use crate::upgrade::policy::Policy;
 use crate::upgrade::wire::{ToAgent, ToServer};
 use crate::upgrade::{Caller, Desk, Phase, PodUpgrade};
@@ -29,7 +29,8 @@ const RETRY: Duration = Duration::from_secs(5);
 
 pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>) -> Attendant {
     Box::new(move |node, opener| {
-        let session = Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, next_list: Instant::now() };
+        let session =
+            Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, next_list: Instant::now() };
         session.run(opener).map(|Err(error)| error).boxed()
     })
 }
@@ -75,14 +76,19 @@ impl Session {
         match message {
             ToServer::Have { digest } => self.digest = Some(digest),
             ToServer::Call { id, order } => {
-                let caller = Caller { name: format!("the owner of node {}", self.node), node: Some(self.node.clone()), ..Default::default() };
+                let caller = Caller {
+                    name: format!("the owner of node {}", self.node),
+                    node: Some(self.node.clone()),
+                    ..Default::default()
+                };
                 let taken = self.desk.take(&order, &caller).await;
                 // The list goes first, so that the owner who has the answer finds its effect in GET /pods.
                 if let Ok(pod) = &taken {
                     self.cache.refresh_pod(pod);
                     self.send_pods(writer).await?;
                 }
-                wire::send(writer, &ToAgent::Reply { id, result: taken.map(|pod| Box::new(PodUpgrade::from(&pod))) }).await?;
+                wire::send(writer, &ToAgent::Reply { id, result: taken.map(|pod| Box::new(PodUpgrade::from(&pod))) })
+                    .await?;
                 tokio::time::sleep(ORDER_INTERVAL).await;
             }
             ToServer::Unknown => {}
@@ -101,7 +107,7 @@ impl Session {
                 return Ok(false);
             }
         };
-        let digest = hex::encode(ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(&pods)?));
+        let digest = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &serde_json::to_vec(&pods)?));
         if self.digest.replace(digest.clone()).as_ref() != Some(&digest) {
             wire::send(writer, &ToAgent::Pods { digest, pods }).await?;
         }
@@ -114,8 +120,12 @@ impl Session {
         let version = self.cache.pods_version().to_string();
         let params = ListParams::default().fields(&selector).labels(&format!("!{}", keys::pod::PULL));
         let request = kube::core::Request::new(<Pod as kube::Resource>::url_path(&(), None));
-        let request = request.list(&params.at(&version).matching(VersionMatch::NotOlderThan)).map_err(kube::Error::BuildRequest)?;
-        let Value::Array(mut pods) = self.desk.client.request::<Value>(request).await?["items"].take() else { return Ok(Vec::new()) };
+        let request = request
+            .list(&params.at(&version).matching(VersionMatch::NotOlderThan))
+            .map_err(kube::Error::BuildRequest)?;
+        let Value::Array(mut pods) = self.desk.client.request::<Value>(request).await?["items"].take() else {
+            return Ok(Vec::new());
+        };
         for pod in &mut pods {
             let owners = pod["metadata"]["ownerReferences"].as_array().into_iter().flatten();
             let mut daemon_sets = owners.filter_map(|owner| self.cache.daemon_set(&owner["uid"].as_str()?.into()));
@@ -128,7 +138,8 @@ impl Session {
 
 /// Takes out what the node's owner should not see, and gives every managed pod, and no other, the condition.
 fn prepare(pod: &mut Value, managed: bool) {
-    let remove = |object: Option<&mut Value>, key: &str| object.and_then(Value::as_object_mut).map(|fields| fields.remove(key));
+    let remove =
+        |object: Option<&mut Value>, key: &str| object.and_then(Value::as_object_mut).map(|fields| fields.remove(key));
     remove(pod.get_mut("metadata"), "managedFields");
     // It repeats the environment.
     remove(pod.pointer_mut("/metadata/annotations"), "kubectl.kubernetes.io/last-applied-configuration");

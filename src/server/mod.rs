@@ -74,7 +74,8 @@ fn lifetime(text: &str) -> Result<SignedDuration, String> {
 impl Options {
     fn listen(&self, port: u16) -> anyhow::Result<TcpListener> {
         let all = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-        let candidates: Vec<_> = self.bind.map_or(all.to_vec(), |ip| vec![ip]).into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
+        let candidates: Vec<_> =
+            self.bind.map_or(all.to_vec(), |ip| vec![ip]).into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
         let listener = TcpListener::bind(&candidates[..]).with_context(|| format!("cannot listen on port {port}"))?;
         listener.set_nonblocking(true)?;
         Ok(listener)
@@ -106,11 +107,16 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     let hub = Hub::new();
     let desk = Arc::new(Desk { client: client.clone(), hub: hub.clone() });
     let doorkeeper = Doorkeeper { client: client.clone(), cache: cache.clone(), trust: trust.clone() };
-    let listener = Listener::new(hub.clone(), credentials.clone(), doorkeeper, attend::attendant(cache.clone(), desk.clone()));
+    let listener =
+        Listener::new(hub.clone(), credentials.clone(), doorkeeper, attend::attendant(cache.clone(), desk.clone()));
     tasks.spawn(listener.run(tokio::net::TcpListener::from_std(tunnel)?));
     let peers = replicas::watch(&mut tasks, &client);
     tasks.spawn(follow_peers(hub.clone(), credentials.clone(), name.clone(), peers));
-    tasks.spawn(replicas::announce(client.clone(), name.clone(), SocketAddr::new(options.advertise, options.tunnel_port)));
+    tasks.spawn(replicas::announce(
+        client.clone(),
+        name.clone(),
+        SocketAddr::new(options.advertise, options.tunnel_port),
+    ));
 
     let state = api::State { client: client.clone(), cache: cache.clone(), desk, trust, closing: stop.clone() };
     let doors = http::doors(https, credentials.clone(), state)?;
@@ -120,7 +126,8 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
         let (client, max_pulls) = (client.clone(), options.max_pulls.get());
         move || {
             let publisher = publish::run(client.clone(), credentials.clone(), addresses.clone());
-            futures::future::join(publisher, rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls)).map(drop)
+            futures::future::join(publisher, rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls))
+                .map(drop)
         }
     };
     let mut campaign = tokio::spawn(leader::campaign(client.clone(), name.clone(), stop.clone(), lead));

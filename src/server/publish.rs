@@ -35,8 +35,12 @@ pub async fn run(client: Client, credentials: Credentials, addresses: watch::Rec
 }
 
 /// Applies what `correct` finds lacking in the object, which is `null` while absent, whenever anything changes.
-async fn keep<K>(api: Api<K>, name: &str, mut sources: Sources, correct: fn(&Value, &str, &[Address]) -> Option<Patch<Value>>)
-where
+async fn keep<K>(
+    api: Api<K>,
+    name: &str,
+    mut sources: Sources,
+    correct: fn(&Value, &str, &[Address]) -> Option<Patch<Value>>,
+) where
     K: Resource<DynamicType = ()> + Clone + std::fmt::Debug + Serialize + DeserializeOwned + Send + Sync + 'static,
 {
     let mut tasks = JoinSet::new();
@@ -44,7 +48,8 @@ where
     let mut backoff = Backoff::default();
     loop {
         let current = json!(*object.borrow_and_update());
-        let patch = correct(&current, &sources.credentials.borrow_and_update().bundle, &sources.addresses.borrow_and_update());
+        let patch =
+            correct(&current, &sources.credentials.borrow_and_update().bundle, &sources.addresses.borrow_and_update());
         if let Some(patch) = patch {
             let params = PatchParams { force: matches!(patch, Patch::Apply(_)), ..PatchParams::apply("holdfast") };
             if let Err(error) = api.patch(name, &params, &patch).await {
@@ -66,7 +71,8 @@ where
 fn webhooks(current: &Value, bundle: &str, _: &[Address]) -> Option<Patch<Value>> {
     let bundle = json!(ByteString(bundle.into()));
     let stale = current["webhooks"].as_array()?.iter().filter(|webhook| webhook["clientConfig"]["caBundle"] != bundle);
-    let stale: Vec<_> = stale.map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}})).collect();
+    let stale: Vec<_> =
+        stale.map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}})).collect();
     (!stale.is_empty()).then(|| Patch::Strategic(json!({"webhooks": stale})))
 }
 
@@ -78,5 +84,9 @@ fn api_service(current: &Value, bundle: &str, _: &[Address]) -> Option<Patch<Val
 fn connection(current: &Value, bundle: &str, addresses: &[Address]) -> Option<Patch<Value>> {
     let data = json!({entry::CA: bundle, entry::TUNNEL_ADDRESS: Address::join(addresses)});
     let is_stale = [entry::CA, entry::TUNNEL_ADDRESS].iter().any(|key| current["data"][key] != data[key]);
-    is_stale.then(|| Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": object::CONNECTION}, "data": data})))
+    is_stale.then(|| {
+        Patch::Apply(
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": object::CONNECTION}, "data": data}),
+        )
+    })
 }

@@ -47,7 +47,9 @@ impl FromStr for Address {
 impl Address {
     pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
         let text = text.trim();
-        let wrong = |cause: &str| format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}");
+        let wrong = |cause: &str| {
+            format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}")
+        };
         if text.contains("://") {
             return Err(wrong("is a URL"));
         }

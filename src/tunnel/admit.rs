@@ -39,7 +39,8 @@ impl Doorkeeper {
         let subject = roots.verify_client(chain).context("the certificate is not from the cluster's client CA")?;
         let node = subject.common_name.strip_prefix("system:node:").filter(|name| keys::is_object_name(name));
         let node = node.filter(|_| subject.organizations.iter().any(|group| group == "system:nodes"));
-        let node = node.with_context(|| format!("the certificate is for {:?}, not for a kubelet", subject.common_name))?;
+        let node =
+            node.with_context(|| format!("the certificate is for {:?}, not for a kubelet", subject.common_name))?;
         Ok(Admitted { node: node.into(), node_uid: None })
     }
 

@@ -27,7 +27,9 @@ static SESSIONS: LazyLock<IntGauge> = LazyLock::new(|| {
 pub enum Presence {
     Connected,
     /// At least since then; a replica knows nothing from before its own start.
-    Absent { since: Timestamp },
+    Absent {
+        since: Timestamp,
+    },
 }
 
 /// One line of a replica's table of sessions.

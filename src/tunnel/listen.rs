@@ -89,7 +89,9 @@ impl Listener {
         let admitted = self.admit(hello, &chain).await;
         CONNECTIONS.with_label_values(&[if admitted.is_ok() { "admitted" } else { "refused" }]).inc();
         let greeting = match &admitted {
-            Ok(agent) => Greeting::Welcome { name: agent.as_ref().map_or("replica", |agent| agent.node.as_str()).into() },
+            Ok(agent) => {
+                Greeting::Welcome { name: agent.as_ref().map_or("replica", |agent| agent.node.as_str()).into() }
+            }
             Err(error) => Greeting::Refused { reason: format!("{error:#}") },
         };
         let _ = timeout(HELLO_TIMEOUT, wire::send(&mut io, &greeting)).await;
@@ -107,7 +109,10 @@ impl Listener {
     /// `None` for another replica.
     async fn admit(&self, hello: Hello, chain: &crate::pki::Chain) -> anyhow::Result<Option<Admitted>> {
         let (theirs, ours) = (hello.protocol, wire::PROTOCOL);
-        anyhow::ensure!((1..=ours).contains(&theirs), "this server speaks protocol {ours}, not {theirs}; upgrade it first");
+        anyhow::ensure!(
+            (1..=ours).contains(&theirs),
+            "this server speaks protocol {ours}, not {theirs}; upgrade it first"
+        );
         if hello.replica {
             self.credentials.borrow().roots.verify_server(chain).context("the certificate is not a replica's")?;
             return Ok(None);

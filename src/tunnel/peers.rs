@@ -19,7 +19,12 @@ use crate::cluster::replicas::Replicas;
 use crate::pki::{Credentials, tls};
 
 /// Keeps a connection to every replica but `this`.
-pub async fn follow_peers(hub: Arc<Hub>, credentials: Credentials, this: String, mut replicas: watch::Receiver<Replicas>) {
+pub async fn follow_peers(
+    hub: Arc<Hub>,
+    credentials: Credentials,
+    this: String,
+    mut replicas: watch::Receiver<Replicas>,
+) {
     let mut links = HashMap::new();
     loop {
         let wanted = replicas.borrow_and_update().clone();

@@ -76,7 +76,9 @@ async fn overlong_message_is_refused_before_it_is_read() {
 fn addresses_are_read_as_people_type_them() {
     let list = Address::list(" Tunnel.Example.com., 10.0.0.1:443 [::1]:9 ::2,[::3],").unwrap();
     assert_eq!(Address::join(&list), "tunnel.example.com:8132,10.0.0.1:443,[::1]:9,[::2]:8132,[::3]:8132");
-    for (text, cause) in [("https://a.example", "is a URL"), ("a.example:0", "port"), ("a:b", "port"), (":80", "DNS name")] {
+    for (text, cause) in
+        [("https://a.example", "is a URL"), ("a.example:0", "port"), ("a:b", "port"), (":80", "DNS name")]
+    {
         assert!(text.parse::<Address>().unwrap_err().contains(cause), "{text}");
     }
 }

@@ -38,8 +38,12 @@ pub struct Hello {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Greeting {
     /// `name` is whom the server takes the caller for.
-    Welcome { name: String },
-    Refused { reason: String },
+    Welcome {
+        name: String,
+    },
+    Refused {
+        reason: String,
+    },
 }
 
 pub async fn send(io: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {

@@ -50,13 +50,22 @@ impl From<Refusal> for Failure {
 
 impl From<kube::Error> for Failure {
     fn from(error: kube::Error) -> Self {
-        if refusal_code(&error) == Some(409) { Self::Passing(Refusal { code: 503, ..error.into() }) } else { Self::Final(error.into()) }
+        if refusal_code(&error) == Some(409) {
+            Self::Passing(Refusal { code: 503, ..error.into() })
+        } else {
+            Self::Final(error.into())
+        }
     }
 }
 
 impl Desk {
     /// The pod and its DaemonSet, if Holdfast manages them: otherwise 409, or 404 if there is no such pod.
-    pub async fn find(&self, namespace: &str, name: &str, node: Option<&NodeName>) -> Result<(Pod, DaemonSet), Refusal> {
+    pub async fn find(
+        &self,
+        namespace: &str,
+        name: &str,
+        node: Option<&NodeName>,
+    ) -> Result<(Pod, DaemonSet), Refusal> {
         let absent = || Refusal::new(404, format!("there is no pod {name:.253} in namespace {namespace:.63}"));
         // Both become part of a URL.
         if ![namespace, name].into_iter().all(keys::is_object_name) {
@@ -100,7 +109,8 @@ impl Desk {
         if order.uid.as_ref().is_some_and(|uid| *uid != facts.uid) {
             return Err(Refusal::new(409, format!("pod {} now has the UID {}", facts.name, facts.uid)).into());
         }
-        let lagging = || Refusal::new(503, "Kubernetes has not yet recorded the DaemonSet's newest revision; try again");
+        let lagging =
+            || Refusal::new(503, "Kubernetes has not yet recorded the DaemonSet's newest revision; try again");
         let release = Release::newest(&self.client, &daemon_set).await?.ok_or_else(|| Failure::Passing(lagging()))?;
         let node = NodeFacts::from(Api::<Node>::all(self.client.clone()).get(facts.node.as_str()).await?);
         let hold = self.settle_hold(order.verb, caller, &facts, Hold::on(&node, &facts)).await?;
@@ -113,8 +123,10 @@ impl Desk {
             return Err(Refusal::new(409, format!("pod {} is already being replaced; {late}", facts.name)).into());
         }
 
-        let node_is_online = node.ready && (!node.edge || caller.force || self.hub.presence(&node.name) == Presence::Connected);
-        let situation = Situation { pod: &facts, release: &release, hold: hold.as_ref(), node_is_online, now: Timestamp::now() };
+        let node_is_online =
+            node.ready && (!node.edge || caller.force || self.hub.presence(&node.name) == Presence::Connected);
+        let situation =
+            Situation { pod: &facts, release: &release, hold: hold.as_ref(), node_is_online, now: Timestamp::now() };
         let (stored, state) = (State::of(&facts), order.decide(&caller.name, caller.force, &situation)?);
         if state == stored {
             return Ok(pod);
@@ -129,9 +141,17 @@ impl Desk {
         Ok(written)
     }
 
-    async fn settle_hold(&self, verb: Verb, caller: &Caller, pod: &PodFacts, hold: Option<Hold>) -> kube::Result<Option<Hold>> {
+    async fn settle_hold(
+        &self,
+        verb: Verb,
+        caller: &Caller,
+        pod: &PodFacts,
+        hold: Option<Hold>,
+    ) -> kube::Result<Option<Hold>> {
         let (hold, reason, done) = match (verb, hold) {
-            (Verb::Suspend, None) => (Some(Hold { by: caller.name.clone(), at: Timestamp::now() }), "UpgradeSuspended", "suspended"),
+            (Verb::Suspend, None) => {
+                (Some(Hold { by: caller.name.clone(), at: Timestamp::now() }), "UpgradeSuspended", "suspended")
+            }
             (Verb::Resume, Some(_)) => (None, "UpgradeResumed", "resumed"),
             (_, hold) => return Ok(hold),
         };
@@ -152,12 +172,17 @@ fn event(before: &State, after: &State, by: &str) -> Option<(Severity, &'static 
         return None;
     }
     let Some(request) = after.pending_request() else {
-        return after.request.is_none().then(|| (Severity::Normal, "UpgradeWithdrawn", format!("{by} withdrew the request")));
+        return after
+            .request
+            .is_none()
+            .then(|| (Severity::Normal, "UpgradeWithdrawn", format!("{by} withdrew the request")));
     };
     let revision = if request.latest { "the latest revision".into() } else { format!("revision {}", request.revision) };
     Some(match request {
         _ if request.force => (Severity::Warning, "UpgradeForced", format!("{by} forced an upgrade to {revision}")),
-        _ if request.pull_only => (Severity::Normal, "PullRequested", format!("{by} asked for the images of {revision}")),
+        _ if request.pull_only => {
+            (Severity::Normal, "PullRequested", format!("{by} asked for the images of {revision}"))
+        }
         _ => (Severity::Normal, "UpgradeRequested", format!("{by} asked for an upgrade to {revision}")),
     })
 }

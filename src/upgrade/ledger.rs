@@ -63,7 +63,8 @@ pub struct WaveMark {
 impl Ledger {
     pub fn claim(&mut self, pod: &PodFacts, revision: &Revision, free: bool, now: Timestamp) {
         let repeat = self.turns.get(&pod.node).is_some_and(|turn| turn.repeat || turn.pod != pod.uid);
-        let turn = Turn { pod: pod.uid.clone(), version: pod.version, revision: revision.clone(), repeat, free, since: now };
+        let turn =
+            Turn { pod: pod.uid.clone(), version: pod.version, revision: revision.clone(), repeat, free, since: now };
         self.turns.insert(pod.node.clone(), turn);
     }
 }
@@ -73,7 +74,9 @@ impl Turn {
     /// before `pod` was.
     pub fn is_over(&self, pod: &PodFacts, heard: Option<Timestamp>, min_ready: SignedDuration) -> bool {
         let never_deleted = pod.uid == self.pod && !self.repeat;
-        pod.version > self.version && !pod.terminating && (never_deleted || heard.is_some_and(|heard| has_lasted(pod, heard, min_ready)))
+        pod.version > self.version
+            && !pod.terminating
+            && (never_deleted || heard.is_some_and(|heard| has_lasted(pod, heard, min_ready)))
     }
 }
 
@@ -106,7 +109,8 @@ impl Stored {
             return Ok(Self { ledger: Ledger::default(), metadata });
         };
         let text = stored.data.as_ref().and_then(|data| data.get(ENTRY)).map_or("", String::as_str);
-        let damaged = || format!("ConfigMap {}/{name} is damaged; delete it to go on without its record", keys::NAMESPACE);
+        let damaged =
+            || format!("ConfigMap {}/{name} is damaged; delete it to go on without its record", keys::NAMESPACE);
         Ok(Self { ledger: serde_json::from_str(text).with_context(damaged)?, metadata: stored.metadata })
     }
 
@@ -132,6 +136,9 @@ impl Stored {
     /// The DaemonSets that have a ledger.
     pub async fn list(client: &Client) -> kube::Result<Vec<Uid>> {
         let ledgers = api(client).list_metadata(&ListParams::default().labels(keys::config_map::LEDGER)).await?;
-        Ok(ledgers.iter().filter_map(|ledger| Some(ledger.labels().get(keys::config_map::LEDGER)?.as_str().into())).collect())
+        Ok(ledgers
+            .iter()
+            .filter_map(|ledger| Some(ledger.labels().get(keys::config_map::LEDGER)?.as_str().into()))
+            .collect())
     }
 }

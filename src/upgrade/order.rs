@@ -52,7 +52,8 @@ impl Refusal {
 impl From<kube::Error> for Refusal {
     fn from(error: kube::Error) -> Self {
         // The API server's 401 or 403 is about Holdfast's own account, not the caller's.
-        let code = crate::cluster::refusal_code(&error).map_or(503, |code| if matches!(code, 401 | 403) { 500 } else { code });
+        let code =
+            crate::cluster::refusal_code(&error).map_or(503, |code| if matches!(code, 401 | 403) { 500 } else { code });
         Self::new(code, crate::cluster::describe(error))
     }
 }

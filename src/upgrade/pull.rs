@@ -79,7 +79,8 @@ pub fn progress(pull: &PodFacts, now: Timestamp) -> Progress {
     if missing.is_empty() {
         return Progress::Done;
     }
-    if let Some((container, stall)) = missing.iter().find_map(|container| Some((container, container.stall.as_ref()?))) {
+    if let Some((container, stall)) = missing.iter().find_map(|container| Some((container, container.stall.as_ref()?)))
+    {
         return Progress::Failed(format!("cannot pull {}: {stall}", container.image));
     }
     match &pull.stall {

@@ -139,7 +139,9 @@ impl State {
         let Some(Target { revision, pulled_at, .. }) = &self.target else { return Self::default() };
         let message = match &self.request {
             Some(Request { lapsed: true, by, revision: asked, .. }) => {
-                format!("the request by {by} lapsed: it was for revision {asked}, and {revision} is now the newest; ask again")
+                format!(
+                    "the request by {by} lapsed: it was for revision {asked}, and {revision} is now the newest; ask again"
+                )
             }
             _ if pulled_at.is_some() => format!("revision {revision} is available, and its images are on the node"),
             _ => format!("revision {revision} is available"),

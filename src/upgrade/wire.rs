@@ -20,8 +20,12 @@ pub struct Question {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Answer {
     /// Good for `millis`, counted from before the question was sent.
-    Yes { millis: u64 },
-    No { reason: String },
+    Yes {
+        millis: u64,
+    },
+    No {
+        reason: String,
+    },
 }
 
 /// On the control stream.
@@ -29,8 +33,13 @@ pub enum Answer {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum ToServer {
     /// The first message: the digest of the list that the agent has, to spare a metered link.
-    Have { digest: String },
-    Call { id: u64, order: Order },
+    Have {
+        digest: String,
+    },
+    Call {
+        id: u64,
+        order: Order,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -39,8 +48,14 @@ pub enum ToServer {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum ToAgent {
     /// Each is a v1 Pod.
-    Pods { digest: String, pods: Vec<Value> },
-    Reply { id: u64, result: Result<Box<PodUpgrade>, Refusal> },
+    Pods {
+        digest: String,
+        pods: Vec<Value>,
+    },
+    Reply {
+        id: u64,
+        result: Result<Box<PodUpgrade>, Refusal>,
+    },
     #[serde(other)]
     Unknown,
 }

@@ -56,10 +56,11 @@ pub async fn no_such_path(request: HttpRequest) -> HttpResponse {
 }
 
 pub async fn no_such_method(request: HttpRequest) -> HttpResponse {
-    Refusal::new(405, format!("{:.200} does not take {:.16}", request.path(), request.method().as_str())).error_response()
+    Refusal::new(405, format!("{:.200} does not take {:.16}", request.path(), request.method().as_str()))
+        .error_response()
 }
 
 /// A route that answers a method that it lacks with a `Status`.
-pub fn resource(path: impl actix_web::dev::IntoPatterns) -> actix_web::Resource {
+pub fn resource(path: impl actix_router::IntoPatterns) -> actix_web::Resource {
     actix_web::web::resource(path).default_service(actix_web::web::to(no_such_method))
 }

@@ -54,7 +54,10 @@ pub enum Step {
     EndPull,
     /// Go on asking until the objection is lifted.
     KeepAsking,
-    Replace { ask_agent: bool, free: bool },
+    Replace {
+        ask_agent: bool,
+        free: bool,
+    },
 }
 
 pub struct Move<'a> {
@@ -76,8 +79,14 @@ pub fn plan<'a>(fleet: &Fleet<'a>) -> Plan<'a> {
     let (waves, front) = waves::advance(fleet, &standings);
     let budget = fleet.policy.budget.of(standings.len());
     let used = standings.iter().filter(|standing| standing.uses_budget).count();
-    let mut planner =
-        Planner { fleet, front: &front, budget, used, pull_slots: fleet.pull_slots, next_up: budget + budget.saturating_sub(used) };
+    let mut planner = Planner {
+        fleet,
+        front: &front,
+        budget,
+        used,
+        pull_slots: fleet.pull_slots,
+        next_up: budget + budget.saturating_sub(used),
+    };
 
     let mut queue: Vec<_> = standings
         .iter()
@@ -88,7 +97,8 @@ pub fn plan<'a>(fleet: &Fleet<'a>) -> Plan<'a> {
         .collect();
     queue.sort_by_cached_key(|(standing, _, state)| {
         let pulled = state.target.as_ref().is_some_and(|target| target.pulled_at.is_some());
-        let urgency = (standing.needs_repair, state.pending_request().is_some(), standing.turn.is_some(), standing.broken);
+        let urgency =
+            (standing.needs_repair, state.pending_request().is_some(), standing.turn.is_some(), standing.broken);
         (Reverse(urgency), standing.wave, Reverse((pulled, standing.site.pull.is_under_way())), &standing.site.name)
     });
     let moves = queue.into_iter().map(|(standing, pod, state)| {
@@ -123,7 +133,9 @@ impl Planner<'_> {
         if state.target.is_none() || (request.is_none() && self.fleet.policy.strategy != Some(Strategy::Auto)) {
             return (state.at_rest(), stop);
         }
-        if request.is_none() && let Some(reason) = self.stopped() {
+        if request.is_none()
+            && let Some(reason) = self.stopped()
+        {
             return (state.with(Phase::Waiting, reason), stop);
         }
         let force = request.as_ref().is_some_and(|request| request.force);
@@ -136,12 +148,17 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        if request.is_none() && !standing.needs_repair && let Some(reason) = self.not_yet(standing) {
+        if request.is_none()
+            && !standing.needs_repair
+            && let Some(reason) = self.not_yet(standing)
+        {
             return (state.with(Phase::Waiting, reason), rest);
         }
 
         let ask_agent = standing.asks_agent && !force;
-        if let Some(objection) = site.objection.as_ref().filter(|objection| objection.by_agent == ask_agent && !pull_only) {
+        if let Some(objection) =
+            site.objection.as_ref().filter(|objection| objection.by_agent == ask_agent && !pull_only)
+        {
             return (state.with(Phase::Waiting, &objection.reason), Step::KeepAsking);
         }
         let free = standing.broken && !standing.uses_budget;
@@ -186,7 +203,8 @@ impl Planner<'_> {
             pull::Progress::Failed(_) if target.failure.as_ref().is_some_and(|failure| failure.pull == pull.uid) => {}
             pull::Progress::Failed(message) => {
                 let count = target.failure.as_ref().map_or(1, |failure| failure.count.saturating_add(1));
-                (target.pulled_at, target.failure) = (None, Some(Failure { pull: pull.uid.clone(), count, at: now, message }));
+                (target.pulled_at, target.failure) =
+                    (None, Some(Failure { pull: pull.uid.clone(), count, at: now, message }));
             }
         }
         false

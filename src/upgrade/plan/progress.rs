@@ -37,18 +37,27 @@ pub struct Progress {
     pub budget_used: usize,
 }
 
-pub(super) fn summarize(fleet: &Fleet, standings: &[Standing], moves: &[Move], front: &Front, budget: usize) -> Progress {
+pub(super) fn summarize(
+    fleet: &Fleet,
+    standings: &[Standing],
+    moves: &[Move],
+    front: &Front,
+    budget: usize,
+) -> Progress {
     let count = |test: &dyn Fn(&Standing) -> bool| standings.iter().filter(|standing| test(standing)).count();
     let pending = count(&|standing| standing.is_pending());
     let in_turn = count(&|standing| standing.turn.is_some());
     let suspended = count(&|standing| standing.outdated && standing.site.hold.is_some());
-    let offline = count(&|standing| standing.outdated && standing.turn.is_none() && standing.site.hold.is_none() && !standing.is_pending());
+    let offline = count(&|standing| {
+        standing.outdated && standing.turn.is_none() && standing.site.hold.is_none() && !standing.is_pending()
+    });
     let done = count(&|standing| {
         standing.turn.is_none() && standing.site.pod.as_ref().is_some_and(|pod| pod.revision == fleet.release.revision)
     });
 
     let auto = fleet.policy.strategy == Some(Strategy::Auto);
-    let requested = moves.iter().any(|next| next.state.pending_request().is_some() && next.state.phase != Phase::Suspended);
+    let requested =
+        moves.iter().any(|next| next.state.pending_request().is_some() && next.state.phase != Phase::Suspended);
     let halt = halt(fleet, standings, moves, front, Tally { budget, pending, done });
     let outcome = match () {
         () if halt.is_some() => Outcome::Halted,
@@ -88,15 +97,21 @@ fn halt(fleet: &Fleet, standings: &[Standing], moves: &[Move], front: &Front, ta
     // A node that is about to be repaired halts nothing, and neither does a pod that fails after the rollout is over.
     let troubled: Vec<_> = standings
         .iter()
-        .filter(|standing| !(standing.needs_repair && standing.is_pending()) && (pending > 0 || standing.turn.is_some()))
+        .filter(|standing| {
+            !(standing.needs_repair && standing.is_pending()) && (pending > 0 || standing.turn.is_some())
+        })
         .filter_map(|standing| Some((standing, standing.trouble.as_ref()?)))
         .collect();
-    let blocks_wave = !front.waits_for.is_empty() && troubled.iter().any(|(standing, _)| standing.wave == front.wave && !standing.outdated);
+    let blocks_wave = !front.waits_for.is_empty()
+        && troubled.iter().any(|(standing, _)| standing.wave == front.wave && !standing.outdated);
     if let Some((first, cause)) = troubled.first()
         && (troubled.len() >= budget || pending == 0 || blocks_wave)
     {
         let others = if troubled.len() > 1 { format!(" (and {} more)", troubled.len() - 1) } else { String::new() };
-        return Some(format!("on node {}, {cause}{others}; release a fix or run kubectl rollout undo", first.site.name));
+        return Some(format!(
+            "on node {}, {cause}{others}; release a fix or run kubectl rollout undo",
+            first.site.name
+        ));
     }
     let failed: Vec<_> = moves.iter().filter(|next| next.state.phase == Phase::Failed).collect();
     let first = failed.iter().min_by_key(|next| &next.site.name).filter(|_| done == 0 || failed.len() >= pending)?;

@@ -42,7 +42,10 @@ pub enum Pull {
     Starting,
     Seen(Arc<PodFacts>),
     /// The API server would not create the pull pod.
-    Refused { reason: String, retry: bool },
+    Refused {
+        reason: String,
+        retry: bool,
+    },
 }
 
 impl Pull {
@@ -55,7 +58,9 @@ impl Pull {
 pub(super) enum Reach {
     Online,
     /// The Node is ready, but the agent that must be asked is not there. It may only just have gone.
-    NoAgent { lately: bool },
+    NoAgent {
+        lately: bool,
+    },
     Offline,
 }
 
@@ -108,12 +113,25 @@ impl<'a> Standing<'a> {
             Some(turn) => !turn.free || trouble.is_some(),
             None => unavailable && ready_node.is_some() && site.hold.is_none() && !(outdated && broken),
         };
-        Self { site, turn, reach, asks_agent, outdated, broken, trouble, needs_repair, uses_budget, wave: wave(site, fleet) }
+        Self {
+            site,
+            turn,
+            reach,
+            asks_agent,
+            outdated,
+            broken,
+            trouble,
+            needs_repair,
+            uses_budget,
+            wave: wave(site, fleet),
+        }
     }
 
     /// Whether the rollout still expects to upgrade this node, rather than passing it by.
     pub fn is_pending(&self) -> bool {
-        self.outdated && self.site.hold.is_none() && matches!(self.reach, Reach::Online | Reach::NoAgent { lately: true })
+        self.outdated
+            && self.site.hold.is_none()
+            && matches!(self.reach, Reach::Online | Reach::NoAgent { lately: true })
     }
 }
 
@@ -132,5 +150,7 @@ fn wave(site: &Site, fleet: &Fleet) -> usize {
     let Some(waves) = &fleet.policy.waves else { return 0 };
     let mut labels = site.node.iter().flat_map(|node| &node.labels);
     let value = labels.find(|(key, _)| key.eq_ignore_ascii_case(&waves.label)).map(|(_, value)| value);
-    value.and_then(|value| waves.names.iter().position(|name| name.eq_ignore_ascii_case(value))).unwrap_or(waves.names.len())
+    value
+        .and_then(|value| waves.names.iter().position(|name| name.eq_ignore_ascii_case(value)))
+        .unwrap_or(waves.names.len())
 }

@@ -18,7 +18,8 @@ pub(super) fn advance(fleet: &Fleet, standings: &[Standing]) -> (WaveProgress, F
     let waves = fleet.policy.waves.as_ref().filter(|_| standings.iter().any(|standing| standing.outdated));
     let Some(waves) = waves else { return (stored.clone(), Front { wave: usize::MAX, ..Default::default() }) };
     let revision = fleet.release.revision.clone();
-    let mut progress = if stored.revision == revision { stored.clone() } else { WaveProgress { revision, ..Default::default() } };
+    let mut progress =
+        if stored.revision == revision { stored.clone() } else { WaveProgress { revision, ..Default::default() } };
 
     for (wave, name) in waves.names.iter().enumerate() {
         let mark = progress.marks.entry(name.clone()).or_default();
@@ -28,12 +29,16 @@ pub(super) fn advance(fleet: &Fleet, standings: &[Standing]) -> (WaveProgress, F
         let members: Vec<_> = standings.iter().filter(|standing| standing.wave == wave).collect();
         mark.proven |= members.iter().any(|member| {
             let pod = member.site.pod.as_deref().filter(|pod| !pod.terminating && !member.outdated);
-            member.turn.is_none() && member.reach != Reach::Offline && pod.is_some_and(|pod| has_lasted(pod, fleet.now, fleet.min_ready))
+            member.turn.is_none()
+                && member.reach != Reach::Offline
+                && pod.is_some_and(|pod| has_lasted(pod, fleet.now, fleet.min_ready))
         });
         // A node that an earlier release left dark says nothing about this one.
-        let on_trial = |member: &Standing| !member.outdated && member.turn.is_none_or(|turn| turn.revision == progress.revision);
+        let on_trial =
+            |member: &Standing| !member.outdated && member.turn.is_none_or(|turn| turn.revision == progress.revision);
         let unhealthy = members.iter().any(|member| member.trouble.is_some() && on_trial(member));
-        let unfinished = members.iter().any(|member| member.is_pending() || (member.turn.is_some() && on_trial(member)));
+        let unfinished =
+            members.iter().any(|member| member.is_pending() || (member.turn.is_some() && on_trial(member)));
         if unhealthy {
             mark.soaking_since = None;
         } else if mark.proven && !unfinished {

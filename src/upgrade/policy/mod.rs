@@ -140,7 +140,8 @@ impl Reader<'_> {
         let label = self.value(key::WAVE_LABEL, label_key);
         let names = self.value(key::WAVES, wave_names);
         let soak = self.value(key::WAVE_SOAK, duration);
-        for (key, needs) in [(key::WAVES, key::WAVE_LABEL), (key::WAVE_LABEL, key::WAVES), (key::WAVE_SOAK, key::WAVES)] {
+        for (key, needs) in [(key::WAVES, key::WAVE_LABEL), (key::WAVE_LABEL, key::WAVES), (key::WAVE_SOAK, key::WAVES)]
+        {
             if self.annotations.contains_key(key) && !self.annotations.contains_key(needs) {
                 self.problems.push(format!("{key} needs {needs} beside it"));
             }
@@ -186,14 +187,17 @@ fn duration(text: &str) -> Result<SignedDuration, String> {
     let text = normalize(text);
     let parsed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
     match parsed {
-        Some(duration) if (SignedDuration::ZERO..=SignedDuration::from_hours(24 * 365)).contains(&duration) => Ok(duration),
+        Some(duration) if (SignedDuration::ZERO..=SignedDuration::from_hours(24 * 365)).contains(&duration) => {
+            Ok(duration)
+        }
         Some(_) => Err("is out of range; use a duration from zero to a year".into()),
         None => Err(r#"is not a duration; use hours, minutes and seconds, such as "48h" or "1h30m""#.into()),
     }
 }
 
 fn is_label_name(text: &str) -> bool {
-    let ends_well = text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.ends_with(|c: char| c.is_ascii_alphanumeric());
+    let ends_well =
+        text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.ends_with(|c: char| c.is_ascii_alphanumeric());
     ends_well && text.len() <= 63 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 

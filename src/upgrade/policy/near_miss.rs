@@ -41,7 +41,8 @@ fn meant_by(key: &str) -> Option<&'static str> {
     let distances = ALL.into_iter().filter_map(|known| {
         let (known_prefix, known_name) = known.split_once('/')?;
         let known_name = bare(known_name);
-        let distance = if name == bare(known_prefix) + &known_name { 0 } else { strsim::damerau_levenshtein(&name, &known_name) };
+        let distance =
+            if name == bare(known_prefix) + &known_name { 0 } else { strsim::damerau_levenshtein(&name, &known_name) };
         // Short names are too easily somebody else's, with or without a slip.
         let distinctive = known_name.len() >= 12 || (known == OTA && name.contains("yurt"));
         let slips = if known_name.len() > 5 { 2 } else { 1 };

@@ -44,8 +44,10 @@ pub async fn run(client: Client, cache: Arc<Cache>, hub: Arc<Hub>, max_pulls: us
         // One that was managed earlier needs a worker to tidy up after it.
         for daemon_set in shared.cache.daemon_sets() {
             let uid = Uid::of(&daemon_set.metadata);
-            if !workers.contains_key(&uid) && (Policy::of(&daemon_set).manages() || read_report(&daemon_set).is_some()) {
-                workers.insert(uid, AbortOnDropHandle::new(tokio::spawn(Worker::new(shared.clone(), daemon_set).run())));
+            if !workers.contains_key(&uid) && (Policy::of(&daemon_set).manages() || read_report(&daemon_set).is_some())
+            {
+                workers
+                    .insert(uid, AbortOnDropHandle::new(tokio::spawn(Worker::new(shared.clone(), daemon_set).run())));
             }
         }
         if orphans_possible {

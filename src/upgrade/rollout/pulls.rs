@@ -47,7 +47,8 @@ impl Pulls {
     pub fn census(&self, cache: &Cache) -> Census<'_> {
         let mut recent = self.recent.lock();
         let seen = cache.pulls();
-        let mut all: HashMap<_, _> = seen.iter().filter_map(|pull| Some((pull.pulls_for.clone()?.0, pull.node.clone()))).collect();
+        let mut all: HashMap<_, _> =
+            seen.iter().filter_map(|pull| Some((pull.pulls_for.clone()?.0, pull.node.clone()))).collect();
         recent.started.retain(|pod, (_, at)| !all.contains_key(pod) && at.elapsed() < CACHE_LAG);
         recent.refused.retain(|_, (_, at)| at.elapsed() < FORGET_REFUSED);
         all.extend(recent.started.iter().map(|(pod, (node, _))| (pod.clone(), node.clone())));

@@ -33,7 +33,12 @@ struct Cleared {
 }
 
 impl Worker {
-    pub(super) async fn replace(&mut self, moves: &[Move<'_>], release: &Release, stored: &mut Stored) -> anyhow::Result<()> {
+    pub(super) async fn replace(
+        &mut self,
+        moves: &[Move<'_>],
+        release: &Release,
+        stored: &mut Stored,
+    ) -> anyhow::Result<()> {
         let batch = moves.iter().filter_map(|next| match next.step {
             Step::Replace { ask_agent, free } => Some(self.clear(next, ask_agent, free)),
             _ => None,
@@ -62,7 +67,10 @@ impl Worker {
         if !self.confirm().await? {
             return Ok(());
         }
-        join_all(cleared.iter().map(|cleared| self.delete(cleared, release))).await.into_iter().try_for_each(outrun_is_fine)?;
+        join_all(cleared.iter().map(|cleared| self.delete(cleared, release)))
+            .await
+            .into_iter()
+            .try_for_each(outrun_is_fine)?;
         Ok(())
     }
 
@@ -90,7 +98,8 @@ impl Worker {
         if Hold::on(&node, pod).is_some() || !node.ready || Instant::now() >= *until {
             return Ok(());
         }
-        let this_version = Preconditions { uid: Some(pod.uid.to_string()), resource_version: Some(pod.version.to_string()) };
+        let this_version =
+            Preconditions { uid: Some(pod.uid.to_string()), resource_version: Some(pod.version.to_string()) };
         let params = DeleteParams::default().preconditions(this_version);
         let deleted = Api::<Pod>::namespaced(client.clone(), &pod.namespace).delete(&pod.name, &params).await?;
         deleted.map_left(|terminating| self.shared.cache.refresh_pod(&terminating));

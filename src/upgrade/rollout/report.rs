@@ -67,7 +67,9 @@ pub async fn publish(client: &Client, daemon_set: &DaemonSet, report: Option<&Re
             Outcome::Halted if (earlier.outcome, earlier.generation) != (report.outcome, report.generation) => {
                 Some((Severity::Warning, "RolloutHalted"))
             }
-            outcome if outcome.is_rolled_out() && !earlier.outcome.is_rolled_out() => Some((Severity::Normal, "RolloutComplete")),
+            outcome if outcome.is_rolled_out() && !earlier.outcome.is_rolled_out() => {
+                Some((Severity::Normal, "RolloutComplete"))
+            }
             _ => None,
         };
         if let Some((severity, reason)) = event {
@@ -82,7 +84,10 @@ pub fn warning(before: &State, after: &State) -> Option<(&'static str, String)> 
     let failure = |state: &State| Some(state.target.as_ref()?.failure.as_ref()?.message.clone());
     if let Some(request) = after.request.as_ref().filter(|_| after.newly_lapsed(before)) {
         let (by, revision) = (&request.by, &request.revision);
-        return Some(("UpgradeLapsed", format!("the request by {by} lapsed: revision {revision} is no longer the newest")));
+        return Some((
+            "UpgradeLapsed",
+            format!("the request by {by} lapsed: revision {revision} is no longer the newest"),
+        ));
     }
     failure(after).filter(|_| failure(before).is_none()).map(|message| ("PullFailed", message))
 }

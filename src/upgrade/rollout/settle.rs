@@ -47,12 +47,18 @@ impl Worker {
     async fn check(&self, site: &Site, turn: &Turn) -> kube::Result<Option<(NodeName, End)>> {
         let client = &self.shared.client;
         let end = match (&site.node, &site.pod) {
-            (None, _) => Api::<Node>::all(client.clone()).get_metadata_opt(site.name.as_str()).await?.is_none().then_some(End::Moot),
+            (None, _) => Api::<Node>::all(client.clone())
+                .get_metadata_opt(site.name.as_str())
+                .await?
+                .is_none()
+                .then_some(End::Moot),
             (_, Some(pod)) if turn.is_over(pod, None, self.min_ready()) => Some(End::Moot),
             (Some(node), Some(pod)) if node.ready && turn.is_over(pod, Some(Timestamp::MAX), self.min_ready()) => {
                 self.prove(pod, turn).await?
             }
-            (Some(node), None) if node.ready && Timestamp::now().duration_since(node.since.max(turn.since)) > CONTROLLER_LAG => {
+            (Some(node), None)
+                if node.ready && Timestamp::now().duration_since(node.since.max(turn.since)) > CONTROLLER_LAG =>
+            {
                 self.is_no_longer_wanted(&site.name).await?.then_some(End::Moot)
             }
             _ => None,

@@ -12,10 +12,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
+use super::Shared;
 use super::consent::Inquiry;
 use super::pulls::{self, Census};
 use super::report::{self, Gauges, read_report};
-use super::Shared;
 use crate::cluster::events::{self, Severity};
 use crate::cluster::{Backoff, NodeName, PodFacts, Revision, Uid, Version, refusal_code};
 use crate::keys;
@@ -76,7 +76,8 @@ impl Worker {
 
     pub async fn run(mut self) {
         let mut own = self.shared.cache.daemon_set_changed.subscribe(&self.uid);
-        let (mut nodes, mut agents) = (self.shared.cache.nodes_changed.subscribe(), self.shared.hub.changed.subscribe());
+        let (mut nodes, mut agents) =
+            (self.shared.cache.nodes_changed.subscribe(), self.shared.hub.changed.subscribe());
         let mut backoff = Backoff::default();
         loop {
             for signal in [&mut own, &mut nodes, &mut agents] {
@@ -86,7 +87,8 @@ impl Worker {
             let tick = match self.pass().await {
                 Ok(tick) => tick,
                 Err(error) => {
-                    let (daemon_set, text) = (format!("{}/{}", self.namespace, self.daemon_set.name_any()), format!("{error:#}"));
+                    let (daemon_set, text) =
+                        (format!("{}/{}", self.namespace, self.daemon_set.name_any()), format!("{error:#}"));
                     match error.downcast_ref().and_then(refusal_code) {
                         Some(404 | 409) => debug!(daemon_set, error = text, "rollout was outrun; retrying"),
                         _ => warn!(daemon_set, error = text, "rollout failed; retrying"),
@@ -142,12 +144,14 @@ impl Worker {
         let terminating = sites.iter().flat_map(|site| &site.pod).filter(|pod| pod.terminating).count();
         let plan = self.plan(policy, release, &ledger, &mut sites, shared.pulls.census(&shared.cache));
         self.gauges.set(&plan, terminating);
-        let asking: HashSet<_> = plan.moves.iter().filter(|next| next.step == Step::KeepAsking).map(|next| &next.pod.uid).collect();
+        let asking: HashSet<_> =
+            plan.moves.iter().filter(|next| next.step == Step::KeepAsking).map(|next| &next.pod.uid).collect();
         self.inquiries.retain(|pod, _| asking.contains(pod));
 
         let report = report::report_of(&self.daemon_set, &plan.progress);
         let acts = |next: &&Move| {
-            matches!(next.step, Step::StartPull | Step::EndPull | Step::Replace { .. }) || next.state != State::of(next.pod)
+            matches!(next.step, Step::StartPull | Step::EndPull | Step::Replace { .. })
+                || next.state != State::of(next.pod)
         };
         let acting: Vec<_> = plan.moves.iter().filter(acts).collect();
         let news = read_report(&self.daemon_set).as_ref() != Some(&report);
@@ -170,13 +174,26 @@ impl Worker {
             results.into_iter().try_for_each(outrun_is_fine)?;
         }
         Ok(match &plan.moves {
-            moves if !stored.ledger.turns.is_empty() || !acting.is_empty() || moves.iter().any(|next| next.step == Step::Poll) => BUSY_TICK,
+            moves
+                if !stored.ledger.turns.is_empty()
+                    || !acting.is_empty()
+                    || moves.iter().any(|next| next.step == Step::Poll) =>
+            {
+                BUSY_TICK
+            }
             moves if moves.iter().any(|next| next.state.target.is_some()) => WAITING_TICK,
             _ => IDLE_TICK,
         })
     }
 
-    fn plan<'a>(&self, policy: &'a Policy, release: &'a Release, ledger: &'a Ledger, sites: &'a mut [Site], mut census: Census) -> Plan<'a> {
+    fn plan<'a>(
+        &self,
+        policy: &'a Policy,
+        release: &'a Release,
+        ledger: &'a Ledger,
+        sites: &'a mut [Site],
+        mut census: Census,
+    ) -> Plan<'a> {
         for site in sites.iter_mut() {
             if let Some(pod) = &site.pod {
                 (site.pull, site.other_pull) = (census.pull_for(&self.shared.cache, pod), census.has_other_pull(pod));
@@ -184,7 +201,16 @@ impl Worker {
         }
         let is_agent = self.namespace == keys::NAMESPACE && self.daemon_set.name_any() == keys::object::AGENT;
         let (min_ready, pull_slots) = (self.min_ready(), census.free_slots);
-        let plan = plan::plan(&Fleet { policy, release, min_ready, is_agent, ledger, sites, pull_slots, now: Timestamp::now() });
+        let plan = plan::plan(&Fleet {
+            policy,
+            release,
+            min_ready,
+            is_agent,
+            ledger,
+            sites,
+            pull_slots,
+            now: Timestamp::now(),
+        });
         for next in plan.moves.iter().filter(|next| next.step == Step::StartPull) {
             census.reserve(next.pod);
         }
@@ -193,10 +219,12 @@ impl Worker {
 
     /// Every node that has a pod or a turn, without its pull.
     fn survey(&self, ledger: &Ledger) -> Vec<Site> {
-        let mut pods: BTreeMap<_, Option<Arc<PodFacts>>> = ledger.turns.keys().map(|node| (node.clone(), None)).collect();
+        let mut pods: BTreeMap<_, Option<Arc<PodFacts>>> =
+            ledger.turns.keys().map(|node| (node.clone(), None)).collect();
         for pod in self.shared.cache.pods_of(&self.namespace, &self.uid) {
             let chosen = pods.entry(pod.node.clone()).or_default();
-            if chosen.as_ref().is_none_or(|other| (!other.terminating, other.created) < (!pod.terminating, pod.created)) {
+            if chosen.as_ref().is_none_or(|other| (!other.terminating, other.created) < (!pod.terminating, pod.created))
+            {
                 *chosen = Some(pod);
             }
         }
@@ -227,7 +255,8 @@ impl Worker {
                 Some(turn) => format!("it was released before the upgrade to {} had finished", turn.revision),
                 None => "something other than Holdfast deleted the old pod".into(),
             };
-            let message = format!("node {} went from revision {earlier} to {} unasked: {cause}", site.name, pod.revision);
+            let message =
+                format!("node {} went from revision {earlier} to {} unasked: {cause}", site.name, pod.revision);
             let about = self.daemon_set.object_ref(&());
             events::record(&self.shared.client, about, Severity::Warning, "UnplannedUpgrade", &message).await;
         }
@@ -300,12 +329,14 @@ impl Worker {
         let api = Api::<DaemonSet>::namespaced(self.shared.client.clone(), &self.namespace);
         let live = api.get_opt(&self.daemon_set.name_any()).await?;
         // A pod deleted from a DaemonSet that is being deleted would not come back.
-        let live = live.filter(|live| Uid::of(&live.metadata) == self.uid && live.metadata.deletion_timestamp.is_none());
+        let live =
+            live.filter(|live| Uid::of(&live.metadata) == self.uid && live.metadata.deletion_timestamp.is_none());
         let Some(live) = live else {
             sleep(BUSY_TICK).await;
             return Ok(false);
         };
-        let same = live.metadata.generation == self.daemon_set.metadata.generation && Policy::of(&live) == Policy::of(&self.daemon_set);
+        let same = live.metadata.generation == self.daemon_set.metadata.generation
+            && Policy::of(&live) == Policy::of(&self.daemon_set);
         self.adopt(Arc::new(live));
         if !same {
             self.wake.notify_one();
@@ -314,6 +345,8 @@ impl Worker {
     }
 
     pub(super) fn min_ready(&self) -> SignedDuration {
-        SignedDuration::from_secs(self.daemon_set.spec.as_ref().and_then(|spec| spec.min_ready_seconds).unwrap_or(0).into())
+        SignedDuration::from_secs(
+            self.daemon_set.spec.as_ref().and_then(|spec| spec.min_ready_seconds).unwrap_or(0).into(),
+        )
     }
 }
