@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use parking_lot::RwLock;
@@ -38,7 +38,7 @@ impl Cache {
         let (pods_listed, mut pods) = watch::channel(());
 
         let this = cache.clone();
-        tasks.spawn(follow(Api::all(client.clone()), Config::default(), NodeFacts::from, move |update| {
+        tasks.spawn(follow(Api::<Node>::all(client.clone()), Config::default(), NodeFacts::from, move |update| {
             this.update_nodes(update)
         }));
         let this = cache.clone();

@@ -14,6 +14,7 @@ macro_rules! identifier {
         pub struct $name(Arc<str>);
 
         impl $name {
+            #[allow(dead_code, reason = "not every identifier is passed on as text")]
             pub fn as_str(&self) -> &str {
                 &self.0
             }

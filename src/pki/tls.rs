@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
+use rustls::client::WantsClientCert;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
@@ -10,7 +11,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use rustls::{
+    ClientConfig, ConfigBuilder, ConfigSide, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme, WantsVerifier, WantsVersions,
+};
 
 use super::{Credentials, Identity, Roots, certificates};
 
@@ -24,12 +28,20 @@ pub fn install_provider() {
     let _ = aws_lc_rs::default_provider().install_default();
 }
 
+fn with_versions<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBuilder<S, WantsVerifier> {
+    builder.with_safe_default_protocol_versions().expect("the default provider has suites for the default versions")
+}
+
+fn trusting(roots: &Roots) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    with_versions(ClientConfig::builder_with_provider(provider())).with_root_certificates(roots.store.clone())
+}
+
 /// Asks for a client certificate and has the client prove that it holds the key, but **trusts none**.
 ///
 /// One port serves callers from several CAs, each of which can change, so whoever acts on a connection first checks
 /// its chain against the [`Roots`] of that caller's role.
 pub fn server(credentials: Credentials) -> ServerConfig {
-    let mut config = ServerConfig::builder()
+    let mut config = with_versions(ServerConfig::builder_with_provider(provider()))
         .with_client_cert_verifier(Arc::new(KeyHolder))
         .with_cert_resolver(Arc::new(Current(credentials)));
     // A resumed session would carry on a certificate that has since been replaced.
@@ -41,12 +53,12 @@ pub fn server(credentials: Credentials) -> ServerConfig {
 /// For a replica that dials another.
 pub fn replica(identity: &Identity) -> ClientConfig {
     let key = Arc::new(SingleCertAndKey::from(identity.key.clone()));
-    ClientConfig::builder().with_root_certificates(identity.roots.store.clone()).with_client_cert_resolver(key)
+    trusting(&identity.roots).with_client_cert_resolver(key)
 }
 
 /// For an agent. `certificate` is PEM with a client certificate and its key, as a kubelet keeps it.
 pub fn agent(roots: &Roots, certificate: Option<&str>) -> anyhow::Result<ClientConfig> {
-    let builder = ClientConfig::builder().with_root_certificates(roots.store.clone());
+    let builder = trusting(roots);
     let Some(pem) = certificate else { return Ok(builder.with_no_client_auth()) };
     let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).context("it holds no private key")?;
     Ok(builder.with_client_auth_cert(certificates(pem)?, key)?)

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Sourced by the scripts in this folder: where the lab and Kubernetes' binaries are.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export LAB_DIR=${LAB_DIR:-${TMPDIR:-/tmp}/k8s-lab}
+export LAB_TOOLS=${LAB_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/k8s-lab}
+PATH=$PATH:/usr/sbin:/sbin
+
+if [[ -n ${LAB_K8S:-} ]]; then
+  K8S=$LAB_K8S
+  PATH=$LAB_TOOLS/$K8S/bin:$PATH
+else
+  PATH=${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH
+  # What is missing beside a kube-apiserver at hand is fetched in its version.
+  K8S=$(kube-apiserver --version 2>/dev/null | grep -oE '1\.[0-9]+' | head -n1) || K8S=1.34
+  PATH=$PATH:$LAB_TOOLS/$K8S/bin
+fi
+export PATH
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
+}
+
+lab() { as_root "$ROOT/hack/lab" "$@"; }
+
+# Builds with cargo, and prints the path of the last program that it made.
+built() { # CARGO_ARGUMENTS...
+  (cd "$ROOT" && cargo "$@" --locked --message-format json-render-diagnostics) |
+    grep -oE '"executable":"[^"]+"' | cut -d'"' -f4
+}
+
+# Starts a cluster with the named nodes, such as worker-1 and edge-1.
+start_lab() {
+  local node pids=()
+  lab up
+  for node; do
+    lab "${node%-*}" "${node#*-}" &
+    pids+=($!)
+  done
+  for node in "${pids[@]}"; do wait "$node"; done
+}
+
+refuse_running_lab() {
+  [[ ! -e /run/netns/lab-cloud ]] || {
+    echo "A lab is running already; stop it with hack/lab down." >&2
+    exit 1
+  }
+}
