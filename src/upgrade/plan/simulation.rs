@@ -170,8 +170,10 @@ impl World {
             4..7 => {
                 let site = &mut self.facts.sites[node];
                 let is_cut = site.pod.as_ref().is_some_and(|pod| pod.revision.as_str().starts_with("cuts"));
-                let online = !site.node_mut().ready && !is_cut;
-                site.set_online(online, self.facts.now);
+                let online = site.node_mut().ready;
+                if online || !is_cut {
+                    site.set_online(!online, self.facts.now);
+                }
             }
             7..9 => *controller = Controller { seen: self.rng.usize(..self.history.len()), ..Default::default() },
             9..20 => controller.seen = self.rng.usize(controller.seen..self.history.len()),
