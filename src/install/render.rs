@@ -145,7 +145,11 @@ mod tests {
         for risky in ["\"Fail\"", "matchConditions", "ValidatingAdmissionPolicy"] {
             assert!(new.contains(risky) && !old.contains(risky), "{risky}");
         }
-        assert_eq!(old.matches("\"image\":\"example/holdfast:1\"").count(), 3, "the settings, the servers and the agents");
+        assert_eq!(
+            old.matches("\"image\":\"example/holdfast:1\"").count(),
+            3,
+            "the settings, the servers and the agents"
+        );
     }
 
     #[test]

@@ -1,1 +1,14 @@
+//! Tests against a real kube-apiserver and real kubelets. `hack/test` starts the cluster and runs them inside it.
 
+mod admission;
+mod api;
+mod certificates;
+mod harness;
+mod install;
+mod local_api;
+mod old;
+mod outages;
+mod pulls;
+mod rollouts;
+mod trust;
+mod upgrades;

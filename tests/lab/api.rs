@@ -1,0 +1,145 @@
+//! `holdfast.dev/v1`, as Kubernetes' clients see it.
+
+use crate::harness::*;
+
+fn call(scene: &Scene, method: &str, path: &str, flags: &str) -> Reply {
+    let admin = "--cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key";
+    scene.sh(format!("curl {admin} -X {method} \"https://10.77.0.1:6443{API}/namespaces/$NS/{path}\" {flags}")).reply()
+}
+
+#[test]
+fn discovery_and_openapi_serve_kubectl_and_the_api_server() {
+    let scene = Scene::with_nodes(0);
+    assert_has(&scene.sh("kubectl api-resources --api-group holdfast.dev").ok(), "PodUpgrade");
+    assert_has(&scene.sh(format!("kubectl get --raw {API}")).ok(), "pods/suspend");
+    for format in ["plaintext", "plaintext-openapiv2"] {
+        until_has(
+            || scene.sh(format!("kubectl explain pods.holdfast.dev.spec -o {format}")).run().out,
+            "withdraw the request",
+        );
+    }
+    assert_has(&scene.sh("kubectl -n holdfast-system get pods").ok(), "RESTARTS");
+    // While the servers are down, as in other tests, kube-apiserver rightly complains of a 503.
+    let log = std::fs::read_to_string(lab_dir().join("log/apiserver.log")).unwrap();
+    let is_about_us =
+        |line: &&str| line.starts_with('E') && line.contains("holdfast.dev") && line.to_lowercase().contains("openapi");
+    let is_outage =
+        |line: &&str| ["503", "unavailable", "error trying to reach"].iter().any(|sign| line.contains(sign));
+    assert_eq!(log.lines().filter(is_about_us).find(|line| !is_outage(line)), None);
+}
+
+#[test]
+fn list_table_paging_and_watch_show_managed_pods_only() {
+    let scene = Scene::with_nodes(2);
+    scene.sh("kubectl run bystander --image lab.local/box:1 -l app=till-not --overrides '{\"spec\":{\"nodeName\":\"none\"}}'").ok();
+    let set = Set::start(&scene, json!({STRATEGY: "ota"}));
+    let watch = scene.sh("kubectl get pods.holdfast.dev --watch --output-watch-events").spawn();
+    let table = scene.sh("kubectl get pods.holdfast.dev --chunk-size 1").ok();
+    assert_eq!((table.matches("UpToDate").count(), table.lines().count()), (2, 3), "{table}");
+    assert!(items(&scene.get("pods.holdfast.dev -l app=other")).is_empty());
+    let page = call(&scene, "GET", "pods?limit=1", "").is(200, "continue");
+    assert_eq!(items(&page).len(), 1);
+
+    set.release("box:2");
+    until(
+        || watch.log(),
+        |log| log.lines().filter(|line| line.starts_with("MODIFIED") && line.contains("Available")).count() >= 2,
+    );
+    let pod = set.pod(&scene.nodes[0]);
+    let upgrade = scene.get(&format!("pods.holdfast.dev {}", name(&pod)));
+    assert_eq!(upgrade["metadata"]["resourceVersion"], pod["metadata"]["resourceVersion"]);
+    assert_eq!(
+        upgrade["status"]["images"],
+        json!([{"container": "main", "from": "lab.local/box:1", "to": "lab.local/box:2"}])
+    );
+    let initial = "pods?watch=1&sendInitialEvents=true&allowWatchBookmarks=true&resourceVersionMatch=NotOlderThan&timeoutSeconds=1";
+    call(&scene, "GET", initial, "").is(200, "k8s.io/initial-events-end");
+
+    set.annotate(&format!("{STRATEGY}-"));
+    until(|| watch.log(), |log| log.matches("DELETED").count() >= 2);
+    until(
+        || scene.get("pods,daemonsets").to_string(),
+        |all| !all.contains("PodNeedUpgrade") && !all.contains("RolledOut"),
+    );
+}
+
+#[test]
+fn failures_are_statuses_and_a_dry_run_records_nothing() {
+    let scene = Scene::with_nodes(1);
+    let (set, node) = (Set::start(&scene, json!({STRATEGY: "ota"})), &scene.nodes[0]);
+    scene.sh("kubectl run bystander --image lab.local/box:1 --overrides '{\"spec\":{\"nodeSelector\":{\"no\":\"node\"}}}'").ok();
+    set.release("box:2");
+    set.until_shows(node, "Available");
+    let pod = set.pod_name(node);
+    let post =
+        |path: &str, body: &str| call(&scene, "POST", path, &format!("-H Content-Type:application/json -d '{body}'"));
+    let upgrade = format!("pods/{pod}/upgrade");
+    post("pods/nobody/upgrade", "").is(404, "there is no pod nobody");
+    post("pods/bystander/upgrade", "").is(409, "belongs to no DaemonSet");
+    post(&upgrade, r#"{"metadata":{"uid":"stale"}}"#).is(409, "uid");
+    post(&upgrade, r#"{"spec":{"revision":"stale"}}"#).is(409, "not the newest");
+    post(&upgrade, "{").is(400, r#""kind":"Status""#);
+    post(&upgrade, r#"{"spec":{"requestd":true}}"#).is(422, "requestd");
+    call(&scene, "POST", &upgrade, "-d now").is(415, "Content-Type");
+    call(&scene, "DELETE", &format!("pods/{pod}"), "").is(405, "can only be read");
+    post(&format!("{upgrade}?dryRun=All"), "").is(200, r#""requested":true"#);
+    post(&format!("pods/{pod}/suspend?dryRun=All"), "").is(200, "Suspended");
+    let shown = call(&scene, "GET", &upgrade, "").is(200, r#""requested":false"#);
+    assert_eq!((&shown["status"]["phase"], scene.events("UpgradeRequested")), (&json!("Available"), String::new()));
+}
+
+#[test]
+fn each_verb_needs_its_own_right() {
+    let scene = Scene::with_nodes(1);
+    let pod = Set::start(&scene, json!({STRATEGY: "ota"})).pod_name(&scene.nodes[0]);
+    for role in ["view", "edit", "admin"] {
+        scene.sh(format!("kubectl create rolebinding {role} --clusterrole {role} --user {role}")).ok();
+    }
+    scene.user("suspender", &["create"], "pods/suspend");
+    let may = |user: &str| {
+        let post = |path: &str, body: &str| {
+            format!(
+                "kubectl --as {user} create --raw {API}/namespaces/$NS/pods/{pod}/{path}?dryRun=All -f - <<<'{body}'"
+            )
+        };
+        let calls = [
+            format!("kubectl --as {user} get pods.holdfast.dev"),
+            post("upgrade", ""),
+            post("suspend", ""),
+            post("resume", ""),
+            post("upgrade", r#"{"spec":{"force":true}}"#),
+        ];
+        calls.map(|call| {
+            let output = scene.sh(call).run();
+            assert!(output.code == 0 || output.err.contains("Forbidden"), "{output:?}");
+            output.code == 0
+        })
+    };
+    assert_eq!(may("nobody"), [false; 5]);
+    assert_eq!(may("view"), [true, false, false, false, false]);
+    assert_eq!(may("suspender"), [false, false, true, false, false]);
+    assert_eq!(may("edit"), [true, true, true, true, false]);
+    assert_eq!(may("admin"), [true; 5]);
+}
+
+#[test]
+fn only_the_front_proxy_may_name_a_user() {
+    let scene = Scene::with_nodes(0);
+    let curl = Server::all()[0].curl(&format!("{API}/pods"));
+    let send = |certificate: &str, group: &str| {
+        scene.sh(format!("{curl} {certificate} -H X-Remote-User:ann -H X-Remote-Group:{group}")).reply()
+    };
+    let files = |path: &str| format!("--cert {path}.crt --key {path}.key");
+    let issue = |subject: &str, ca: &str| {
+        let key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout $HERE/made.key";
+        let signed = format!("-CA $PKI/{ca}.crt -CAkey $PKI/{ca}.key -addext basicConstraints=CA:FALSE");
+        scene.sh(format!("openssl req -x509 {key} {signed} -subj /CN={subject} -out $HERE/made.crt")).ok();
+        files("$HERE/made")
+    };
+    send("", "system:masters").is(401, "through kube-apiserver");
+    send(&files("$PKI/admin"), "system:masters").is(401, "through kube-apiserver");
+    send(&issue("front-proxy-client", "ca"), "system:masters").is(401, "through kube-apiserver");
+    send(&issue("another-proxy", "front-proxy-ca"), "system:masters").is(401, "requestheader-allowed-names");
+    send(&files("$PKI/front-proxy-client"), "guests").is(403, "cannot list");
+    send(&files("$PKI/front-proxy-client"), "system:masters").is(200, "PodUpgradeList");
+}

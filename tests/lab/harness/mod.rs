@@ -1,0 +1,90 @@
+//! What the tests stand on: commands as a user types them, a share of the lab, and waits with a deadline.
+
+mod daemon_set;
+mod host;
+mod scene;
+mod shell;
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use serde_json::{Value, json};
+
+pub use self::daemon_set::{BudgetWatch, Set};
+pub use self::host::{Node, Server, metric};
+pub use self::scene::Scene;
+pub use self::shell::{Background, Reply, Shell, sh};
+
+/// Far longer than anything takes, even on two busy cores.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+pub const STRATEGY: &str = "apps.openyurt.io/upgrade-strategy";
+pub const BUDGET: &str = "apps.openyurt.io/max-unavailable";
+pub const API: &str = "/apis/holdfast.dev/v1";
+
+fn from_hack_test(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run these tests with hack/test"))
+}
+
+pub fn lab_dir() -> PathBuf {
+    from_hack_test("LAB_DIR").into()
+}
+
+/// The image of the program under test, in the lab's registry.
+pub fn image() -> String {
+    from_hack_test("LAB_IMAGE")
+}
+
+/// Waits until what `look` sees passes `test`, and returns it.
+#[track_caller]
+pub fn until<T: Debug>(mut look: impl FnMut() -> T, test: impl Fn(&T) -> bool) -> T {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(100));
+    loop {
+        let seen = look();
+        if test(&seen) {
+            return seen;
+        }
+        assert!(started.elapsed() < DEADLINE, "timed out; last saw {:.3000}", format!("{seen:?}"));
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(700));
+    }
+}
+
+#[track_caller]
+pub fn until_has(look: impl FnMut() -> String, part: &str) -> String {
+    until(look, |text| text.contains(part))
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in: {text:.3000}");
+}
+
+pub fn items(list: &Value) -> Vec<Value> {
+    list["items"].as_array().cloned().unwrap_or_default()
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+pub fn name(object: &Value) -> String {
+    text(&object["metadata"]["name"])
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    object["metadata"]["deletionTimestamp"].is_null()
+        && conditions.any(|c| c["type"] == "Ready" && c["status"] == "True")
+}
+
+/// Runs a command when dropped, so that a failed test leaves the lab as it found it.
+pub struct Undo(pub String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let undone = sh(&self.0).run();
+        assert!(undone.code == 0 || std::thread::panicking(), "{undone:?}");
+    }
+}

@@ -1,0 +1,105 @@
+//! `auto`.
+
+use crate::harness::*;
+
+#[test]
+fn offline_node_blocks_nothing_keeps_its_pod_and_is_upgraded_on_return() {
+    let scene = Scene::with_nodes(3);
+    let (set, away) = (Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"})), &scene.nodes[0]);
+    let kept = set.pod_name(away);
+    away.go_offline();
+    set.release("box:2");
+    let said = scene.sh("holdfast rollout status till --timeout 2m").ok();
+    assert_has(said.lines().last().unwrap(), "CompleteWhereReachable: 2 of 3 nodes");
+    set.assert_kept(&kept);
+    set.until_shows(away, &format!("Waiting: node {away} is offline"));
+    away.heal();
+    scene.sh("holdfast rollout status till --all-nodes --timeout 2m").ok();
+    set.until_runs(away, "box:2");
+}
+
+#[test]
+fn release_that_crashes_stops_at_the_first_batch_and_an_undo_repairs_it() {
+    let scene = Scene::with_nodes(2);
+    let (set, [first, second]) = (Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"})), &scene.nodes[..]) else {
+        unreachable!()
+    };
+    let spared = set.pod_name(second);
+    set.patch(json!({"containers": [{"name": "main", "image": "lab.local/box:2", "command": ["sh", "-c", "sleep 1; exit 1"]}]}));
+    assert_has(&scene.sh("holdfast rollout status till --timeout 2m").exits(1), "Halted");
+    until_has(|| scene.events("RolloutHalted"), &format!("on node {first}"));
+    let halted = format!(r#"holdfast_rollout_halted{{daemonset="till",namespace="{}"}}"#, scene.namespace);
+    assert_eq!(metric(&Server::leader().metrics(), &halted), 1.0);
+    // Each restart makes it ready for a moment.
+    until(|| set.pod(first), |pod| pod["status"]["containerStatuses"][0]["restartCount"].as_u64() >= Some(2));
+
+    scene.sh("kubectl rollout undo daemonset/till").ok();
+    set.until_runs(first, "box:1");
+    set.until_rollout("Complete: 2 of 2");
+    set.assert_kept(&spared);
+}
+
+#[test]
+fn release_that_kills_the_network_stops_at_the_first_batch() {
+    let scene = Scene::with_nodes(2);
+    let (set, [first, second]) = (Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"})), &scene.nodes[..]) else {
+        unreachable!()
+    };
+    let spared = set.pod_name(second);
+    scene.sh(r#"kubectl patch daemonset till -p '{"spec":{"minReadySeconds":8}}'"#).ok();
+    set.release("box:2");
+    set.until_runs(first, "box:2");
+    first.cut();
+    set.until_rollout(&format!("halted: on node {first}, it went offline before its new pod was proven"));
+    set.assert_kept(&spared);
+    first.heal();
+    set.until_runs(second, "box:2");
+}
+
+#[test]
+fn broken_old_pod_is_replaced_beside_the_budget() {
+    let scene = Scene::with_nodes(2);
+    let [sound, broken] = &scene.nodes[..] else { unreachable!() };
+    let mut manifest = Set::manifest(&scene.nodes, json!({STRATEGY: "auto", BUDGET: "1"}));
+    manifest["spec"]["minReadySeconds"] = 3600.into();
+    let main = &mut manifest["spec"]["template"]["spec"]["containers"][0];
+    main["env"] = json!([{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]);
+    main["command"] = json!(["sh", "-c", format!("[ $NODE$(cat /version) != {broken}1 ] && sleep 9999")]);
+    scene.apply(&manifest);
+    let set = Set::of(&scene);
+    until_has(|| set.pod(broken).to_string(), "CrashLoopBackOff");
+    set.release("box:2");
+    set.until_runs(broken, "box:2");
+    set.until_runs(sound, "box:2");
+}
+
+#[test]
+fn canary_goes_first_and_the_rest_wait_for_its_soak_the_pause_and_their_window() {
+    let scene = Scene::with_nodes(2);
+    let [rest, canary] = &scene.nodes[..] else { unreachable!() };
+    let hour = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).hour();
+    let window = format!("{:02}:00-{:02}:00", hour, (hour + 2) % 24);
+    scene
+        .sh(format!(
+            "kubectl label node {canary} ring=canary; kubectl annotate node {rest} holdfast.dev/time-zone=Asia/Tokyo"
+        ))
+        .ok();
+    let annotations = json!({
+        STRATEGY: "auto", BUDGET: "100%", "holdfast.dev/paused": "true", "holdfast.dev/maintenance-window": window,
+        "holdfast.dev/wave-label": "ring", "holdfast.dev/waves": "canary", "holdfast.dev/wave-soak": "1h",
+    });
+    let set = Set::start(&scene, annotations);
+    let pods = [rest, canary].map(|node| set.pod_name(node));
+    set.release("box:2");
+    set.until_rollout("Paused");
+    set.assert_kept(&pods[1]);
+
+    set.annotate("holdfast.dev/paused-");
+    set.until_runs(canary, "box:2");
+    set.until_rollout("wave \"canary\" soaks until");
+    set.annotate("holdfast.dev/wave-soak=1s");
+    set.until_shows(rest, "waiting for a maintenance window, in Asia/Tokyo time");
+    set.assert_kept(&pods[0]);
+    scene.sh(format!("kubectl annotate node {rest} holdfast.dev/time-zone-")).ok();
+    set.until_runs(rest, "box:2");
+}
