@@ -31,6 +31,8 @@ spec:
           image: holdfast
           imagePullPolicy: IfNotPresent
           args: [agent]
+          env:
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
           # Ready means connected, so a release that cannot connect is never proven.
           readinessProbe:
             httpGet: {host: 127.0.0.1, path: /readyz, port: 10267}

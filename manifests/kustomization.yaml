@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - namespace.yaml
   - rbac.yaml
+  - gateway-rbac.yaml
   - user-roles.yaml
   - policies.yaml
   - server.yaml

@@ -81,6 +81,10 @@ spec:
     - {name: now, expression: "object.metadata.?annotations.orValue({})"}
     - {name: was, expression: "oldObject.metadata.?annotations.orValue({})"}
     - {name: ours, expression: "['PodNeedUpgrade', 'PodImageReady', 'RolledOut']"}
+    - name: open
+      expression: >-
+        object.metadata.?labels[?'openyurt.io/is-edge-worker'].orValue('') == 'true' || 'holdfast.dev/kubelet-port' in variables.was
+          ? ['conditions', 'daemonEndpoints'] : ['conditions']
   validations:
     - expression: >-
         object.metadata.?labels.orValue({}) == oldObject.metadata.?labels.orValue({}) &&
@@ -91,11 +95,11 @@ spec:
       message: of an object's metadata, Holdfast may change only its own annotations
       reason: Forbidden
     - expression: >-
-        dyn(object.status).all(k, k == 'conditions' || (k in dyn(oldObject.status) && dyn(object.status)[k] == dyn(oldObject.status)[k])) &&
-        dyn(oldObject.status).all(k, k == 'conditions' || k in dyn(object.status)) &&
+        dyn(object.status).all(k, k in variables.open || (k in dyn(oldObject.status) && dyn(object.status)[k] == dyn(oldObject.status)[k])) &&
+        dyn(oldObject.status).all(k, k in variables.open || k in dyn(object.status)) &&
         object.status.?conditions.orValue([]).filter(c, !(c.type in variables.ours)) ==
         oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.ours))
-      message: of an object's status, Holdfast may change only its own conditions
+      message: of an object's status, Holdfast may change only its own conditions and an edge kubelet's port
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

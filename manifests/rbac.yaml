@@ -26,8 +26,10 @@ rules:
   # The upgrade's state.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  # Suspensions.
+  # Suspensions, and the port record.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # Addresses that no edge node may claim, and the tunnel's NodePort.
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
   # The RolledOut condition.
@@ -62,10 +64,8 @@ rules:
   # The CA. RBAC cannot limit a create by name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get, list, watch, update]}
-  # The settings, what agents need to dial, and each rollout's ledger.
+  # The settings, what agents need to dial, the tunnel ports, and each rollout's ledger.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}
-  # The tunnel's NodePort.
-  - {apiGroups: [""], resources: [services], resourceNames: [holdfast-tunnel], verbs: [list, watch]}
   # The leader, and how replicas find each other.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
 ---

@@ -8,6 +8,7 @@ metadata:
 rules:
   - {apiGroups: [holdfast.dev], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [get]}
+  - {apiGroups: [holdfast.dev], resources: [sessions], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -8,11 +8,17 @@ pub const GROUP_VERSION: &str = "holdfast.dev/v1";
 /// Keeps a token meant for the tunnel from opening the Kubernetes API, and the other way round.
 pub const TOKEN_AUDIENCE: &str = "holdfast.dev/tunnel";
 
+pub const KUBELET_PORT: u16 = 10250;
+/// One for each replica, under the port record.
+pub const TUNNEL_PORTS: std::ops::RangeInclusive<u16> = 10351..=10550;
+
 /// Names of the objects in `manifests/`, and of those that the servers create.
 pub mod object {
     pub const SERVER: &str = "holdfast-server";
     /// Both the agents' DaemonSet and their service account.
     pub const AGENT: &str = "holdfast-agent";
+    /// The service account whose token a gateway shows.
+    pub const GATEWAY: &str = "holdfast-gateway";
     pub const SERVICE: &str = "holdfast";
     pub const TUNNEL_SERVICE: &str = "holdfast-tunnel";
     pub const WEBHOOKS: &str = "holdfast";
@@ -23,6 +29,8 @@ pub mod object {
     pub const SETTINGS: &str = "holdfast-settings";
     /// What agents need in order to dial; the leader writes it.
     pub const CONNECTION: &str = "holdfast-connection";
+    /// Which replica has which tunnel port.
+    pub const TUNNEL_PORTS: &str = "holdfast-tunnel-ports";
 }
 
 /// Keys in the settings and connection ConfigMaps.
@@ -30,6 +38,7 @@ pub mod entry {
     pub const TUNNEL_ADDRESS: &str = "tunnel-address";
     /// The address of a server that runs outside the cluster.
     pub const EXTERNAL: &str = "external";
+    pub const PORT_RECORD: &str = "port-record";
     pub const CA: &str = "ca.crt";
 }
 
@@ -59,6 +68,8 @@ pub mod node {
     pub const EDGE: &str = "openyurt.io/is-edge-worker";
     pub const TIME_ZONE: &str = "holdfast.dev/time-zone";
     pub const SUSPENDED: &str = "holdfast.dev/suspended";
+    /// The kubelet's own port, while a tunnel port stands in its place.
+    pub const KUBELET_PORT: &str = "holdfast.dev/kubelet-port";
 }
 
 pub mod pod {
@@ -99,6 +110,18 @@ pub fn boolean(value: &str) -> Option<bool> {
 pub fn is_object_name(name: &str) -> bool {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(allowed)
+}
+
+/// The items of a list that commas or white space part.
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+pub fn ports(text: &str) -> Result<std::collections::BTreeSet<u16>, String> {
+    let port = |item: &str| {
+        item.parse().ok().filter(|port| *port != 0).ok_or_else(|| format!("{item:?} is no port from 1 to 65535"))
+    };
+    items(text).map(port).collect()
 }
 
 /// Reads a duration such as `90s` or `1h30m`, for a flag.

@@ -1,6 +1,7 @@
 //! The webhooks. They read only the fields that they need, keep no state and call nobody, so a dry run is safe.
 
 mod daemon_set;
+mod node;
 mod service;
 #[cfg(test)]
 mod tests;
@@ -37,6 +38,10 @@ static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub fn routes(config: &mut ServiceConfig) {
     LazyLock::force(&service::PORTS_KEPT);
     config
+        .service(
+            resource("/mutate/nodes")
+                .route(web::post().to(|request, body| serve("nodes", node::review, request, body))),
+        )
         .service(
             resource("/mutate/services")
                 .route(web::post().to(|request, body| serve("services", service::review, request, body))),

@@ -1,9 +1,11 @@
 //! The agent: dials out from an edge node, says when its pods may be replaced, and serves the node's owner.
 
+mod control;
 mod inhibit;
 mod local_api;
 mod outbox;
 mod pods;
+mod ports;
 mod uplink;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -22,6 +24,8 @@ use self::uplink::Link;
 pub struct Options {
     #[command(flatten)]
     dialing: uplink::Dialing,
+    #[command(flatten)]
+    ports: ports::Ports,
     /// Folder for the last list of pods, undelivered requests and the inhibit folder
     #[arg(long, value_name = "FOLDER", default_value = "/var/lib/holdfast")]
     state_dir: PathBuf,
@@ -37,6 +41,7 @@ struct Agent {
     pods: Pods,
     outbox: Outbox,
     link: Link,
+    ports: ports::Ports,
     inhibit_dir: PathBuf,
     api_token_file: Option<PathBuf>,
 }
@@ -51,6 +56,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         pods: Pods::open(options.state_dir.join("pods.json")),
         outbox: Outbox::open(options.state_dir.join("requests"))?,
         link: Link::default(),
+        ports: options.ports,
         inhibit_dir,
         api_token_file: options.api_token_file,
     });

@@ -70,7 +70,7 @@ impl User {
         let attributes = ResourceAttributes {
             group: Some(keys::GROUP.into()),
             version: Some("v1".into()),
-            resource: Some("pods".into()),
+            resource: Some(call.resource.into()),
             subresource: Some(call.subresource.clone()),
             namespace: Some(call.namespace.clone()),
             name: Some(selected.filter(|_| call.name.is_empty()).unwrap_or(&call.name).into()),
@@ -94,7 +94,7 @@ impl User {
         {
             return Ok(());
         }
-        let resource = format!("pods/{}", call.subresource);
+        let resource = format!("{}/{}", call.resource, call.subresource);
         let scope = if call.namespace.is_empty() {
             "at the cluster scope".into()
         } else {

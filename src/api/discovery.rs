@@ -47,6 +47,7 @@ fn resources() -> Value {
     let entry = |name: &str, singular, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": true, "kind": KIND, "verbs": verbs});
     let mut resources = vec![entry("pods", SINGULAR, &VERBS)];
     resources.extend(SUBRESOURCES.map(|(name, verbs)| entry(&format!("pods/{name}"), "", verbs)));
+    resources.push(json!({"name": "sessions", "singularName": "session", "namespaced": false, "kind": "Session", "verbs": VERBS[..2]}));
     json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": GROUP_VERSION, "resources": resources})
 }
 
@@ -60,10 +61,17 @@ fn aggregated(version: &str) -> Value {
         "verbs": VERBS,
         "subresources": SUBRESOURCES.map(|(name, verbs)| json!({"subresource": name, "responseKind": kind, "verbs": verbs})),
     });
+    let sessions = json!({
+        "resource": "sessions",
+        "singularResource": "session",
+        "responseKind": {"group": GROUP, "version": "v1", "kind": "Session"},
+        "scope": "Cluster",
+        "verbs": VERBS[..2],
+    });
     json!({
         "apiVersion": format!("apidiscovery.k8s.io/{version}"),
         "kind": "APIGroupDiscoveryList",
         "metadata": {},
-        "items": [{"metadata": {"name": GROUP}, "versions": [{"version": "v1", "freshness": "Current", "resources": [pods]}]}],
+        "items": [{"metadata": {"name": GROUP}, "versions": [{"version": "v1", "freshness": "Current", "resources": [pods, sessions]}]}],
     })
 }

@@ -4,6 +4,7 @@ mod auth;
 mod discovery;
 mod list;
 mod openapi;
+mod sessions;
 mod table;
 mod verbs;
 mod watch;
@@ -25,8 +26,8 @@ use crate::upgrade::{Desk, Refusal};
 use crate::web::resource;
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let labels = ["verb", "subresource", "code"];
-    register_int_counter_vec!("holdfast_api_requests_total", "Calls to pods.holdfast.dev.", &labels)
+    let labels = ["verb", "resource", "subresource", "code"];
+    register_int_counter_vec!("holdfast_api_requests_total", "Calls to the group holdfast.dev.", &labels)
         .expect("unique metric")
 });
 
@@ -35,6 +36,8 @@ static LATENCY: LazyLock<HistogramVec> = LazyLock::new(|| {
     register_histogram_vec!("holdfast_api_request_duration_seconds", help, &["verb"], buckets.expect("valid buckets"))
         .expect("unique metric")
 });
+
+const SESSIONS: &str = "/apis/holdfast.dev/v1/sessions";
 
 pub struct State {
     pub client: Client,
@@ -49,15 +52,17 @@ pub fn routes(config: &mut ServiceConfig) {
     let pods = "/apis/holdfast.dev/v1/namespaces/{namespace}/pods";
     let (one, below) = (format!("{pods}/{{name}}"), format!("{pods}/{{name}}/{{subresource:upgrade|suspend|resume}}"));
     config
+        .service(web::resource([SESSIONS.to_owned(), format!("{SESSIONS}/{{name}}")]).to(serve))
         .service(web::resource(["/apis/holdfast.dev/v1/pods", pods, &one, &below]).to(serve))
         .service(resource(discovery::PATHS).route(web::get().to(discovery::serve)))
         .service(resource(openapi::PATHS).route(web::get().to(openapi::serve)));
 }
 
-/// A call to `pods` or one of its subresources, as RBAC sees it. What the path leaves out is empty.
+/// A call to a resource or subresource, as RBAC sees it. What the path leaves out is empty.
 struct Call {
     request: HttpRequest,
     verb: &'static str,
+    resource: &'static str,
     namespace: String,
     name: String,
     subresource: String,
@@ -69,7 +74,8 @@ impl Call {
         let part = |name| request.match_info().get(name).unwrap_or_default().to_owned();
         let query = form_urlencoded::parse(request.query_string().as_bytes()).into_owned().collect();
         let (namespace, name, subresource) = (part("namespace"), part("name"), part("subresource"));
-        let mut call = Self { request, verb: "", namespace, name, subresource, query };
+        let resource = if request.path().starts_with(SESSIONS) { "sessions" } else { "pods" };
+        let mut call = Self { request, verb: "", resource, namespace, name, subresource, query };
         call.verb = match call.request.method().as_str() {
             "GET" if !call.name.is_empty() => "get",
             "GET"
@@ -97,13 +103,20 @@ async fn serve(state: Data<State>, request: HttpRequest, payload: Payload) -> Re
     let (started, call) = (Instant::now(), Call::new(request));
     let result = dispatch(state, &call, payload).await;
     let code = result.as_ref().map_or_else(|refusal| refusal.code, |response| response.status().as_u16());
-    CALLS.with_label_values(&[call.verb, &call.subresource, &code.to_string()]).inc();
+    CALLS.with_label_values(&[call.verb, call.resource, &call.subresource, &code.to_string()]).inc();
     LATENCY.with_label_values(&[call.verb]).observe(started.elapsed().as_secs_f64());
     result
 }
 
 async fn dispatch(state: Data<State>, call: &Call, payload: Payload) -> Result<HttpResponse, Refusal> {
     let user = User::of(&call.request, &state.trust.borrow().clone())?;
+    if call.resource == "sessions" {
+        if !matches!(call.verb, "get" | "list") {
+            return Err(Refusal::new(405, "sessions.holdfast.dev takes only get and list"));
+        }
+        user.authorize(&state.client, call, call.verb).await?;
+        return sessions::serve(&state, call).await;
+    }
     let is_offered = match call.subresource.as_str() {
         "" => matches!(call.verb, "get" | "list" | "watch"),
         "upgrade" => call.verb != "other",

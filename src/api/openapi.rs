@@ -12,6 +12,7 @@ use super::State;
 use super::auth::User;
 use super::discovery::SUBRESOURCES;
 use crate::keys::GROUP;
+use crate::tunnel::Session;
 use crate::upgrade::{PodUpgrade, Refusal};
 
 const V3: &str = "/openapi/v3/apis/holdfast.dev/v1";
@@ -57,21 +58,24 @@ fn kind(kind: &str) -> Value {
     json!({"group": GROUP, "version": "v1", "kind": kind})
 }
 
-fn schemas(dialect: Dialect) -> Value {
-    let mut one = schema::<PodUpgrade>();
-    one["x-kubernetes-group-version-kind"] = json!([kind("PodUpgrade")]);
-    let list = json!({
-        "type": "object",
-        "description": "PodUpgradeList is a list of PodUpgrades.",
-        "x-kubernetes-group-version-kind": [kind("PodUpgradeList")],
-        "properties": {
-            "apiVersion": {"type": "string"},
-            "kind": {"type": "string"},
-            "metadata": schema::<ListMeta>(),
-            "items": {"type": "array", "items": reference(dialect, "PodUpgrade")},
-        },
-    });
-    json!({"dev.holdfast.v1.PodUpgrade": one, "dev.holdfast.v1.PodUpgradeList": list})
+fn schemas(dialect: Dialect) -> Map<String, Value> {
+    let mut schemas = Map::new();
+    for (name, mut one) in [("PodUpgrade", schema::<PodUpgrade>()), ("Session", schema::<Session>())] {
+        one["x-kubernetes-group-version-kind"] = json!([kind(name)]);
+        let list = json!({
+            "type": "object",
+            "description": format!("{name}List is a list of {name}s."),
+            "x-kubernetes-group-version-kind": [kind(&format!("{name}List"))],
+            "properties": {
+                "apiVersion": {"type": "string"},
+                "kind": {"type": "string"},
+                "metadata": schema::<ListMeta>(),
+                "items": {"type": "array", "items": reference(dialect, name)},
+            },
+        });
+        schemas.extend([(format!("dev.holdfast.v1.{name}"), one), (format!("dev.holdfast.v1.{name}List"), list)]);
+    }
+    schemas
 }
 
 fn paths(dialect: Dialect) -> Map<String, Value> {
@@ -80,6 +84,8 @@ fn paths(dialect: Dialect) -> Map<String, Value> {
         ("/apis/holdfast.dev/v1/pods".to_owned(), "PodUpgradeForAllNamespaces".to_owned(), &["list"][..]),
         (namespaced.into(), "NamespacedPodUpgrade".into(), &["list"]),
         (format!("{namespaced}/{{name}}"), "NamespacedPodUpgrade".into(), &["get"]),
+        (super::SESSIONS.into(), "Session".into(), &["list"]),
+        (format!("{}/{{name}}", super::SESSIONS), "Session".into(), &["get"]),
     ];
     paths.extend(SUBRESOURCES.map(|(name, verbs)| {
         let title = name[..1].to_uppercase() + &name[1..];
@@ -111,12 +117,13 @@ fn operation(dialect: Dialect, verb: &str, subject: &str) -> (String, Value) {
         "update" => ("put", &["dryRun"], Some("application/json")),
         _ => ("post", &["dryRun"], Some("application/json")),
     };
-    let returns = reference(dialect, if verb == "list" { "PodUpgradeList" } else { "PodUpgrade" });
+    let (name, query) = if subject == "Session" { (subject, &[][..]) } else { ("PodUpgrade", query) };
+    let returns = reference(dialect, &format!("{name}{}", if verb == "list" { "List" } else { "" }));
     let mut parameters: Vec<_> = query.iter().map(|name| parameter(dialect, "query", name)).collect();
     let mut operation = json!({
         "operationId": format!("{verb}HoldfastV1{subject}"),
         "x-kubernetes-action": if verb == "list" { verb } else { method },
-        "x-kubernetes-group-version-kind": kind("PodUpgrade"),
+        "x-kubernetes-group-version-kind": kind(name),
         "responses": {"200": {"description": "OK"}},
     });
     match dialect {

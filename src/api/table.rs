@@ -74,14 +74,10 @@ impl Form {
                 json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadataList", "metadata": metadata, "items": items})
             }
             Self::Table { whole } => {
-                let columns = COLUMNS.map(|(name, wide)| {
-                    let format = if name == "Name" { "name" } else { "" };
-                    json!({"name": name, "type": "string", "format": format, "description": "", "priority": i32::from(wide)})
-                });
                 let rows = objects.iter().zip(items(if whole { Self::Object } else { Self::Metadata }));
                 let rows: Vec<_> =
                     rows.map(|(object, attached)| json!({"cells": cells(object), "object": attached})).collect();
-                json!({"apiVersion": "meta.k8s.io/v1", "kind": "Table", "metadata": metadata, "columnDefinitions": columns, "rows": rows})
+                table(&COLUMNS, rows, metadata)
             }
         }
     }
@@ -96,6 +92,15 @@ impl Form {
             Self::Table { .. } => self.many(&[], json!({"resourceVersion": metadata["resourceVersion"]})),
         }
     }
+}
+
+pub(super) fn table(columns: &[(&str, bool)], rows: Vec<Value>, metadata: Value) -> Value {
+    let columns = columns.iter().map(|&(name, wide)| {
+        let format = if name == "Name" { "name" } else { "" };
+        json!({"name": name, "type": "string", "format": format, "description": "", "priority": i32::from(wide)})
+    });
+    let columns: Vec<_> = columns.collect();
+    json!({"apiVersion": "meta.k8s.io/v1", "kind": "Table", "metadata": metadata, "columnDefinitions": columns, "rows": rows})
 }
 
 fn cells(PodUpgrade { metadata, status, .. }: &PodUpgrade) -> Value {

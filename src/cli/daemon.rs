@@ -13,6 +13,9 @@ pub fn start() -> anyhow::Result<CancellationToken> {
     let filter = EnvFilter::try_new(filter).context("HOLDFAST_LOG is not a log filter such as \"debug\"")?;
     tracing_subscriber::fmt().json().flatten_event(true).with_env_filter(filter).with_writer(std::io::stderr).init();
 
+    // Container runtimes may start a program with 1024, and each agent or stream takes one.
+    let _ = rlimit::increase_nofile_limit(1 << 20);
+
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, stop) = (signal(kind)?, stop.clone());

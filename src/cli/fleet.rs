@@ -114,8 +114,8 @@ impl Selection {
     }
 }
 
-/// For a failed list of `pods.holdfast.dev`.
-fn explain(error: kube::Error) -> anyhow::Error {
+/// For a failed list in the group `holdfast.dev`.
+pub fn explain(error: kube::Error) -> anyhow::Error {
     match refusal_code(&error) {
         Some(404) => anyhow!("Holdfast is not installed in this cluster; run holdfast install"),
         Some(503) => anyhow!("Holdfast's servers do not answer; see kubectl -n {} get pods", keys::NAMESPACE),

@@ -4,6 +4,7 @@ mod completion;
 mod daemon;
 mod fleet;
 mod kube_flags;
+mod nodes;
 mod order;
 mod output;
 mod rollout;
@@ -16,7 +17,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::kube_flags::KubeFlags;
 use crate::upgrade::Verb;
-use crate::{agent, server};
+use crate::{agent, gateway, server};
 
 /// What was waited for had not happened yet; it may still.
 const TIMED_OUT: u8 = 3;
@@ -48,12 +49,16 @@ enum Command {
     /// Follow a DaemonSet's rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
+    /// Show which edge nodes are connected, and to which replica
+    Nodes(nodes::Options),
     /// Print the script that makes a shell complete holdfast's commands
     Completion(completion::Options),
     /// Run a server: the webhooks, the API, the tunnel and the controllers
     Server(server::Options),
     /// Run an edge node's agent
     Agent(agent::Options),
+    /// Run beside a kube-apiserver, and carry its calls to edge nodes
+    Gateway(gateway::Options),
 }
 
 pub fn main() -> ExitCode {
@@ -66,7 +71,7 @@ pub fn main() -> ExitCode {
         if program.is_some_and(|program| program == "kubectl-holdfast") { "kubectl holdfast" } else { "holdfast" };
     let cli = Cli::from_arg_matches(&Cli::command().bin_name(name).get_matches()).unwrap_or_else(|error| error.exit());
     let mut runtime = match cli.command {
-        Command::Server(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Server(_) | Command::Gateway(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let result = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
@@ -100,6 +105,11 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
             let stop = daemon::start()?;
             server::run(options, kube.connect().await?.client, stop).await.map(done)
         }
+        Command::Gateway(options) => {
+            let stop = daemon::start()?;
+            gateway::run(options, kube.connect().await?.client, stop).await.map(done)
+        }
+        Command::Nodes(options) => nodes::run(options, kube.connect().await?.client).await.map(done),
         Command::Agent(options) => agent::run(options, daemon::start()?).await.map(done),
     }
 }

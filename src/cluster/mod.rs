@@ -59,7 +59,7 @@ pub fn gone_is_fine<T>(result: kube::Result<T>) -> kube::Result<()> {
     }
 }
 
-/// Endless, jittered pauses that double from `first` to about `longest`.
+/// Endless, jittered pauses that grow from `first` to about `longest`.
 pub struct Backoff {
     shape: ExponentialBuilder,
     pauses: backon::ExponentialBackoff,
@@ -72,6 +72,7 @@ impl Backoff {
         let shape = ExponentialBuilder::new()
             .with_min_delay(first)
             .with_max_delay(longest / 2)
+            .with_factor(1.5)
             .with_jitter()
             .without_max_times();
         Self { shape, pauses: shape.build(), longest }

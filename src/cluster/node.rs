@@ -9,8 +9,6 @@ use k8s_openapi::api::core::v1::Node;
 use super::{NodeName, Uid};
 use crate::keys;
 
-const DEFAULT_KUBELET_PORT: u16 = 10250;
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
     pub name: NodeName,
@@ -27,6 +25,8 @@ pub struct NodeFacts {
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub kubelet_port: u16,
+    /// Set while `kubelet_port` is a tunnel port.
+    pub own_kubelet_port: Option<u16>,
 }
 
 impl From<Node> for NodeFacts {
@@ -55,7 +55,8 @@ impl From<Node> for NodeFacts {
             suspended: annotations.remove(keys::node::SUSPENDED),
             internal_ips: ips("InternalIP"),
             external_ips: ips("ExternalIP"),
-            kubelet_port: port.unwrap_or(DEFAULT_KUBELET_PORT),
+            kubelet_port: port.unwrap_or(keys::KUBELET_PORT),
+            own_kubelet_port: annotations.get(keys::node::KUBELET_PORT).and_then(|port| port.parse().ok()),
         }
     }
 }

@@ -20,9 +20,9 @@ use tracing::warn;
 use super::{Update, describe, follow, gone_is_fine};
 use crate::keys;
 
-const RENEW_EVERY: Duration = Duration::from_secs(15);
+const RENEW_EVERY: Duration = Duration::from_secs(10);
 /// Generous, since a dead replica's Lease costs only failed dials, while a live one's loss cuts its agents off.
-const EXPIRY: SignedDuration = SignedDuration::from_secs(90);
+const EXPIRY: SignedDuration = SignedDuration::from_secs(45);
 
 /// Tunnel addresses, by replica name.
 pub type Replicas = BTreeMap<String, SocketAddr>;
@@ -78,13 +78,24 @@ pub async fn withdraw(client: &Client, replica: &str) {
     }
 }
 
+fn read(lease: Lease) -> Option<(String, SocketAddr)> {
+    let address = lease.annotations().get(keys::lease::ADDRESS)?.parse().ok()?;
+    Some((lease.spec?.holder_identity?, address))
+}
+
+/// From the API server itself.
+pub async fn list(client: &Client) -> kube::Result<Replicas> {
+    Ok(leases(client)
+        .list(&ListParams::default().labels(keys::lease::REPLICA))
+        .await?
+        .into_iter()
+        .filter_map(read)
+        .collect())
+}
+
 pub fn watch(tasks: &mut JoinSet<()>, client: &Client) -> watch::Receiver<Replicas> {
     let (sender, receiver) = watch::channel(Replicas::new());
-    let trim = |lease: Lease| {
-        let address: SocketAddr = lease.annotations().get(keys::lease::ADDRESS)?.parse().ok()?;
-        Some((lease.spec?.holder_identity?, address))
-    };
-    tasks.spawn(follow(leases(client), Config::default().labels(keys::lease::REPLICA), trim, move |update| {
+    tasks.spawn(follow(leases(client), Config::default().labels(keys::lease::REPLICA), read, move |update| {
         sender.send_if_modified(|replicas| {
             let before = replicas.clone();
             match update {

@@ -25,6 +25,13 @@ pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Resu
     Ok(documents.join("---\n"))
 }
 
+async fn restore_ports(client: &Client) -> anyhow::Result<()> {
+    let restored = crate::node::port_record::restore(client).await;
+    restored.map_err(|error| {
+        anyhow::anyhow!("cannot give the kubelets their ports back: {}", crate::cluster::describe(error))
+    })
+}
+
 /// Applies the objects, and waits until Holdfast answers. `say` is told of each step.
 pub async fn install(client: &Client, choices: &Choices, timeout: Duration, say: &dyn Fn(&str)) -> anyhow::Result<()> {
     let settings = Settings::resolve(Some(client), choices).await?;
@@ -38,5 +45,8 @@ pub async fn install(client: &Client, choices: &Choices, timeout: Duration, say:
     waiter.until_servers_run(settings.external.is_some()).await?;
     objects::apply(client, &late, say).await?;
     waiter.until_hooks_work().await?;
+    if !settings.port_record {
+        restore_ports(client).await?;
+    }
     waiter.until_agents_connect().await
 }

@@ -8,15 +8,17 @@ use super::settings::Settings;
 use crate::keys::{self, object};
 use crate::tunnel::Address;
 
-const MANIFESTS: [&str; 7] = [
+const MANIFESTS: [&str; 8] = [
     include_str!("../../manifests/namespace.yaml"),
     include_str!("../../manifests/rbac.yaml"),
+    include_str!("../../manifests/gateway-rbac.yaml"),
     include_str!("../../manifests/user-roles.yaml"),
     include_str!("../../manifests/policies.yaml"),
     include_str!("../../manifests/server.yaml"),
     include_str!("../../manifests/agent.yaml"),
     include_str!("../../manifests/hooks.yaml"),
 ];
+const PORT_RECORD: &str = include_str!("../../manifests/port-record/webhook.yaml");
 const OWN_CA: &str = include_str!("../../certs/own-ca/server.yaml");
 /// The minor versions of Kubernetes from which these are on by default.
 const MATCH_CONDITIONS: u32 = 28;
@@ -46,7 +48,14 @@ pub fn objects(settings: &Settings) -> anyhow::Result<Vec<Object>> {
         if let Some(image) = value.pointer_mut("/spec/template/spec/containers/0/image") {
             *image = json!(settings.image);
         }
+        if kind == "MutatingWebhookConfiguration" && settings.port_record {
+            append(&mut value["webhooks"], parse(PORT_RECORD)?[0]["webhooks"][0].take())?;
+        }
         match kind.as_str() {
+            "DaemonSet" if settings.allow_ports.is_some() => {
+                let variable = json!({"name": "HOLDFAST_ALLOW_PORTS", "value": settings.allow_ports});
+                append(&mut value["spec"]["template"]["spec"]["containers"][0]["env"], variable)?;
+            }
             "ConfigMap" => value["data"] = json!(settings.entries),
             "Deployment" => fit_servers(value, settings)?,
             _ if settings.minor < MATCH_CONDITIONS => fail_open(value),
@@ -57,6 +66,11 @@ pub fn objects(settings: &Settings) -> anyhow::Result<Vec<Object>> {
         point_outside(&mut objects, address);
     }
     Ok(objects)
+}
+
+fn append(list: &mut Value, item: Value) -> anyhow::Result<()> {
+    list.as_array_mut().context("an embedded manifest lacks a list")?.push(item);
+    Ok(())
 }
 
 fn fit_servers(deployment: &mut Value, settings: &Settings) -> anyhow::Result<()> {
@@ -70,7 +84,7 @@ fn fit_servers(deployment: &mut Value, settings: &Settings) -> anyhow::Result<()
         pod["volumes"][0]["secret"]["secretName"] = json!(secret);
         let (container, addition) = (&mut pod["containers"][0], &addition["containers"][0]);
         container["volumeMounts"] = addition["volumeMounts"].clone();
-        container["env"].as_array_mut().context("the server has no env")?.push(addition["env"][0].clone());
+        append(&mut container["env"], addition["env"][0].clone())?;
     }
     Ok(())
 }

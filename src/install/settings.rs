@@ -12,6 +12,7 @@ use crate::keys::{self, entry, object};
 use crate::tunnel::Address;
 
 const TLS_SECRET: &str = "tls-secret";
+const ALLOW_PORTS: &str = "allow-ports";
 const IMAGE: &str = "image";
 /// The minor version assumed when there is no cluster to ask.
 const CURRENT: u32 = 34;
@@ -35,6 +36,12 @@ pub struct Choices {
     /// Run no servers in the cluster, but call a `holdfast server` at this address (port 8443 unless given)
     #[arg(long, value_name = "ADDRESS")]
     pub external: Option<String>,
+    /// Ports of edge nodes, beside the kubelet's, that kube-apiserver may reach, such as 9100
+    #[arg(long, value_name = "PORTS")]
+    pub allow_ports: Option<String>,
+    /// Record a tunnel port as each edge kubelet's, for a kube-apiserver whose flags cannot be changed
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub port_record: Option<String>,
 }
 
 pub struct Settings {
@@ -43,6 +50,8 @@ pub struct Settings {
     pub replicas: Option<i32>,
     pub tls_secret: Option<String>,
     pub external: Option<Address>,
+    pub allow_ports: Option<String>,
+    pub port_record: bool,
     /// Kubernetes' minor version.
     pub minor: u32,
     /// The settings ConfigMap's data.
@@ -81,12 +90,14 @@ impl Settings {
         minor: u32,
         choices: &Choices,
     ) -> anyhow::Result<Self> {
-        let Choices { image, tunnel_address, tls_secret, external, .. } = choices;
+        let Choices { image, tunnel_address, tls_secret, external, allow_ports, port_record, .. } = choices;
         for (key, choice) in [
             (IMAGE, image),
             (entry::TUNNEL_ADDRESS, tunnel_address),
             (TLS_SECRET, tls_secret),
             (entry::EXTERNAL, external),
+            (ALLOW_PORTS, allow_ports),
+            (entry::PORT_RECORD, port_record),
         ] {
             match choice.as_deref().map(str::trim) {
                 Some("") => drop(entries.remove(key)),
@@ -105,6 +116,16 @@ impl Settings {
             "--image may hold no white space"
         );
         ensure!(tls_secret.as_deref().is_none_or(keys::is_object_name), "--tls-secret must be the name of a Secret");
-        Ok(Self { image, replicas, tls_secret, external, minor, entries })
+        let allow_ports = entries.get(ALLOW_PORTS).cloned();
+        let ports = keys::ports(allow_ports.as_deref().unwrap_or_default())
+            .map_err(|cause| anyhow!("--allow-ports: {cause}"))?;
+        ensure!(
+            !ports.iter().any(|port| keys::TUNNEL_PORTS.contains(port)),
+            "--allow-ports: {:?} stand for the kubelet",
+            keys::TUNNEL_PORTS
+        );
+        let port_record = entries.get(entry::PORT_RECORD).map_or(Some(false), |text| keys::boolean(text));
+        let port_record = port_record.context("--port-record must be true or false")?;
+        Ok(Self { image, replicas, tls_secret, external, allow_ports, port_record, minor, entries })
     }
 }

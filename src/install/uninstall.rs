@@ -43,6 +43,7 @@ pub async fn uninstall(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -
     crate::upgrade::erase(client)
         .await
         .map_err(|error| anyhow!("cannot remove the upgrade state: {}", describe(error)))?;
+    super::restore_ports(client).await?;
     delete(rest).await?;
     waiter
         .until(async |client| {

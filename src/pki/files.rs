@@ -14,16 +14,16 @@ use super::{Credentials, Identity};
 const POLL: Duration = Duration::from_secs(2);
 
 /// Reads `tls.crt`, `tls.key` and `ca.crt` in `folder`. Files that turn bad later leave the last good ones in force.
-pub async fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Result<Credentials> {
-    let parse = |[chain, key, bundle]: &[String; 3]| Identity::from_pem(chain, key, bundle.clone());
-    let mut in_force = read(&folder).await?;
+pub fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Result<Credentials> {
+    let parse = |files: &TlsFiles| Identity::from_pem(&files.chain, &files.key, files.ca.clone());
+    let mut in_force = TlsFiles::read(&folder)?;
     let first = parse(&in_force).with_context(|| format!("cannot use the files in {}", folder.display()))?;
     let (sender, credentials) = watch::channel(first);
     tasks.spawn(async move {
         let mut complaint = String::new();
         loop {
             tokio::time::sleep(POLL).await;
-            let loaded = match read(&folder).await {
+            let loaded = match TlsFiles::read(&folder) {
                 Ok(files) if files == in_force => continue,
                 files => files.and_then(|files| Ok((parse(&files)?, files))),
             };
@@ -44,10 +44,20 @@ pub async fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Res
     Ok(credentials)
 }
 
-async fn read(folder: &Path) -> anyhow::Result<[String; 3]> {
-    let read = async |name| {
-        let path = folder.join(name);
-        tokio::fs::read_to_string(&path).await.with_context(|| format!("cannot read {}", path.display()))
-    };
-    Ok([read("tls.crt").await?, read("tls.key").await?, read("ca.crt").await?])
+/// `tls.crt`, `tls.key` and `ca.crt`, in PEM.
+#[derive(PartialEq)]
+pub struct TlsFiles {
+    pub chain: String,
+    pub key: String,
+    pub ca: String,
+}
+
+impl TlsFiles {
+    pub fn read(folder: &Path) -> anyhow::Result<Self> {
+        let read = |name| {
+            let path = folder.join(name);
+            std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        Ok(Self { chain: read("tls.crt")?, key: read("tls.key")?, ca: read("ca.crt")? })
+    }
 }

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 pub use self::authority::Lifetimes;
 pub use self::cluster::ClusterTrust;
-pub use self::files::from_files;
+pub use self::files::{TlsFiles, from_files};
 pub use self::secret::from_secret;
 pub use self::trust::{Chain, Roots};
 

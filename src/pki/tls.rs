@@ -16,7 +16,7 @@ use rustls::{
     SignatureScheme, WantsVerifier, WantsVersions,
 };
 
-use super::{Credentials, Identity, Roots, certificates};
+use super::{Credentials, Identity, Roots, TlsFiles, certificates};
 
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
@@ -41,9 +41,22 @@ fn trusting(roots: &Roots) -> ConfigBuilder<ClientConfig, WantsClientCert> {
 /// One port serves callers from several CAs, each of which can change, so whoever acts on a connection first checks
 /// its chain against the [`Roots`] of that caller's role.
 pub fn server(credentials: Credentials) -> ServerConfig {
-    let mut config = with_versions(ServerConfig::builder_with_provider(provider()))
-        .with_client_cert_verifier(Arc::new(KeyHolder))
-        .with_cert_resolver(Arc::new(Current(credentials)));
+    presenting(Arc::new(Current(credentials)))
+}
+
+/// As [`server`], with a certificate that is not Holdfast's.
+pub fn server_of(files: &TlsFiles) -> anyhow::Result<ServerConfig> {
+    Ok(presenting(key_pair(&files.chain, &files.key)?))
+}
+
+fn key_pair(chain: &str, key: &str) -> anyhow::Result<Arc<SingleCertAndKey>> {
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).context("there is no private key")?;
+    Ok(Arc::new(CertifiedKey::from_der(certificates(chain)?, key, &provider())?.into()))
+}
+
+fn presenting(certificate: Arc<dyn ResolvesServerCert>) -> ServerConfig {
+    let builder = with_versions(ServerConfig::builder_with_provider(provider()));
+    let mut config = builder.with_client_cert_verifier(Arc::new(KeyHolder)).with_cert_resolver(certificate);
     // A resumed session would carry on a certificate that has since been replaced.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
@@ -56,12 +69,13 @@ pub fn replica(identity: &Identity) -> ClientConfig {
     trusting(&identity.roots).with_client_cert_resolver(key)
 }
 
-/// For an agent. `certificate` is PEM with a client certificate and its key, as a kubelet keeps it.
-pub fn agent(roots: &Roots, certificate: Option<&str>) -> anyhow::Result<ClientConfig> {
-    let builder = trusting(roots);
-    let Some(pem) = certificate else { return Ok(builder.with_no_client_auth()) };
-    let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).context("it holds no private key")?;
-    Ok(builder.with_client_auth_cert(certificates(pem)?, key)?)
+/// For a caller that proves itself by a token.
+pub fn trusting_only(roots: &Roots) -> ClientConfig {
+    trusting(roots).with_no_client_auth()
+}
+
+pub fn client_of(files: &TlsFiles) -> anyhow::Result<ClientConfig> {
+    Ok(trusting(&Roots::from_pem(&files.ca)?).with_client_cert_resolver(key_pair(&files.chain, &files.key)?))
 }
 
 #[derive(Debug)]

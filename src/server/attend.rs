@@ -15,6 +15,7 @@ use tracing::warn;
 
 use crate::cluster::{Cache, NodeName, describe};
 use crate::keys;
+use crate::node::port_record::{self, Claim};
 use crate::tunnel::Attendant;
 use crate::tunnel::link::Opener;
 use crate::tunnel::wire::{self, path};
@@ -27,11 +28,13 @@ const LIST_INTERVAL: Duration = Duration::from_millis(500);
 const ORDER_INTERVAL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(5);
 
-pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>) -> Attendant {
+pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>, claim: Claim) -> Attendant {
     Box::new(move |node, opener| {
+        let recording = port_record::record(desk.client.clone(), cache.clone(), claim.clone(), node.clone());
         let session =
             Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, next_list: Instant::now() };
-        session.run(opener).map(|Err(error)| error).boxed()
+        let serving = session.run(opener);
+        futures::future::try_join(serving, recording.map(Ok)).map(|Err(error)| error).boxed()
     })
 }
 

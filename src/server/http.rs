@@ -1,8 +1,6 @@
-//! The server's two HTTP ports.
+//! The server's HTTPS port.
 
 use std::net::TcpListener;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use actix_tls::accept::rustls_0_23::TlsStream;
@@ -10,9 +8,8 @@ use actix_web::dev::{Server, Service};
 use actix_web::http::ConnectionType;
 use actix_web::rt::net::TcpStream;
 use actix_web::web::{self, Data};
-use actix_web::{App, HttpResponse, HttpServer};
+use actix_web::{App, HttpServer};
 use futures::TryFutureExt;
-use prometheus::{Encoder, TextEncoder};
 
 use crate::pki::{Chain, Credentials, tls};
 use crate::web::no_such_path;
@@ -22,15 +19,6 @@ use crate::{admission, api};
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 /// A review takes microseconds, so more threads would only take memory.
 const MAX_WORKERS: usize = 4;
-
-#[derive(Default)]
-pub struct Health(AtomicBool);
-
-impl Health {
-    pub fn set_ready(&self, ready: bool) {
-        self.0.store(ready, Ordering::Relaxed);
-    }
-}
 
 /// The webhooks and the API.
 pub fn doors(socket: TcpListener, credentials: Credentials, state: api::State) -> std::io::Result<Server> {
@@ -65,30 +53,4 @@ pub fn doors(socket: TcpListener, credentials: Credentials, state: api::State) -
         .shutdown_timeout(3)
         .disable_signals();
     Ok(server.listen_rustls_0_23(socket, tls::server(credentials))?.run())
-}
-
-pub fn metrics(socket: TcpListener, health: Arc<Health>) -> std::io::Result<Server> {
-    let app = move || {
-        App::new()
-            .app_data(Data::from(health.clone()))
-            .route("/metrics", web::get().to(scrape))
-            .route("/healthz", web::get().to(async || "ok\n"))
-            .route("/readyz", web::get().to(ready))
-    };
-    Ok(HttpServer::new(app).workers(1).disable_signals().listen(socket)?.run())
-}
-
-async fn ready(health: Data<Health>) -> HttpResponse {
-    match health.0.load(Ordering::Relaxed) {
-        true => HttpResponse::Ok().body("ok\n"),
-        false => HttpResponse::ServiceUnavailable().body("starting or draining\n"),
-    }
-}
-
-async fn scrape() -> HttpResponse {
-    let encoder = TextEncoder::new();
-    match encoder.encode_to_string(&prometheus::gather()) {
-        Ok(text) => HttpResponse::Ok().content_type(encoder.format_type()).body(text),
-        Err(error) => HttpResponse::InternalServerError().body(error.to_string()),
-    }
 }

@@ -3,6 +3,7 @@
 mod addresses;
 mod attend;
 mod http;
+mod node_metrics;
 mod publish;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -18,15 +19,16 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use self::http::Health;
 use crate::cluster::{Cache, leader, replicas};
+use crate::node::port_record;
 use crate::pki::{self, ClusterTrust, Lifetimes};
-use crate::tunnel::{Doorkeeper, Hub, Listener, follow_peers};
+use crate::tunnel::{Doorkeeper, Hub, Listener, balance, egress, peers};
 use crate::upgrade::{Desk, rollout};
+use crate::web::probes::{self, Health};
 use crate::{api, keys};
 
 /// For handing over the leadership and finishing calls, once nothing new arrives.
-const FAREWELL: Duration = Duration::from_secs(10);
+const FAREWELL: Duration = Duration::from_secs(7);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -63,6 +65,11 @@ pub struct Options {
     /// How long to go on serving after SIGTERM, while the cluster stops sending calls here
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN", default_value = "5s", value_parser = keys::duration)]
     drain: Duration,
+    /// Export a series for each edge node, holdfast_tunnel_node_connected
+    #[arg(long, env = "HOLDFAST_NODE_METRICS")]
+    node_metrics: bool,
+    #[command(flatten)]
+    egress: egress::Options,
 }
 
 fn lifetime(text: &str) -> Result<SignedDuration, String> {
@@ -87,7 +94,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     let (https, tunnel) = (options.listen(options.port)?, options.listen(options.tunnel_port)?);
     let health = Arc::new(Health::default());
     let mut tasks = JoinSet::new();
-    tasks.spawn(http::metrics(options.listen(options.metrics_port)?, health.clone())?.map(drop));
+    tasks.spawn(probes::serve(options.listen(options.metrics_port)?, health.clone())?.map(drop));
 
     info!(name, version = env!("CARGO_PKG_VERSION"), "reading the cluster");
     let starting = async {
@@ -96,7 +103,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
         let (addresses, hosts) = addresses::watch(&mut tasks, &client, cache.clone()).await;
         let lifetimes = Lifetimes { ca: options.ca_lifetime, certificate: options.certificate_lifetime };
         let credentials = match options.tls_dir.clone() {
-            Some(folder) => pki::from_files(&mut tasks, folder).await?,
+            Some(folder) => pki::from_files(&mut tasks, folder)?,
             None => pki::from_secret(&mut tasks, &client, lifetimes, hosts).await,
         };
         anyhow::Ok((cache, trust, addresses, credentials))
@@ -104,26 +111,39 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     let Some(started) = stop.run_until_cancelled(starting).await else { return Ok(()) };
     let (cache, trust, addresses, credentials) = started?;
 
-    let hub = Hub::new();
+    let hub = Hub::new(Some(name.clone()));
     let desk = Arc::new(Desk { client: client.clone(), hub: hub.clone() });
     let doorkeeper = Doorkeeper { client: client.clone(), cache: cache.clone(), trust: trust.clone() };
-    let listener =
-        Listener::new(hub.clone(), credentials.clone(), doorkeeper, attend::attendant(cache.clone(), desk.clone()));
+    let (claimed, claim) = tokio::sync::watch::channel(None);
+    let listener = Listener::new(
+        hub.clone(),
+        credentials.clone(),
+        doorkeeper,
+        attend::attendant(cache.clone(), desk.clone(), claim.clone()),
+    );
     tasks.spawn(listener.run(tokio::net::TcpListener::from_std(tunnel)?));
-    let peers = replicas::watch(&mut tasks, &client);
-    tasks.spawn(follow_peers(hub.clone(), credentials.clone(), name.clone(), peers));
+    let alive = replicas::watch(&mut tasks, &client);
+    tasks.spawn(peers::follow_peers(hub.clone(), peers::replica_dialer(credentials.clone()), alive.clone()));
     tasks.spawn(replicas::announce(
         client.clone(),
         name.clone(),
         SocketAddr::new(options.advertise, options.tunnel_port),
     ));
+    tasks.spawn(port_record::keep_claim(client.clone(), name.clone(), alive, claimed));
+    tasks.spawn(balance::spread(hub.clone()));
+    if options.node_metrics {
+        node_metrics::register(cache.clone(), hub.clone())?;
+    }
+    if options.egress.listens() {
+        egress::start(&mut tasks, options.egress, &client, hub.clone())?;
+    }
 
     let state = api::State { client: client.clone(), cache: cache.clone(), desk, trust, closing: stop.clone() };
     let doors = http::doors(https, credentials.clone(), state)?;
     let doors_handle = doors.handle();
     tasks.spawn(doors.map(drop));
     let lead = {
-        let (client, max_pulls) = (client.clone(), options.max_pulls.get());
+        let (client, hub, max_pulls) = (client.clone(), hub.clone(), options.max_pulls.get());
         move || {
             let publisher = publish::run(client.clone(), credentials.clone(), addresses.clone());
             futures::future::join(publisher, rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls))
@@ -142,11 +162,14 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     }
     info!("draining");
     health.set_ready(false);
-    tokio::time::sleep(options.drain).await;
+    tokio::join!(tokio::time::sleep(options.drain), balance::drain(&hub));
     let farewell = async {
         let _ = campaign.await;
         doors_handle.stop(true).await;
         tasks.shutdown().await;
+        if claim.borrow().is_some() {
+            port_record::release(&client, &name).await;
+        }
         replicas::withdraw(&client, &name).await;
     };
     let _ = tokio::time::timeout(FAREWELL, farewell).await;

@@ -18,7 +18,7 @@ pub struct Address {
 impl Address {
     /// Reads addresses that are parted by commas or white space.
     pub fn list(text: &str) -> Result<Vec<Self>, String> {
-        text.split(|c: char| c == ',' || c.is_whitespace()).filter(|part| !part.is_empty()).map(str::parse).collect()
+        crate::keys::items(text).map(str::parse).collect()
     }
 
     pub fn join(addresses: &[Self]) -> String {
@@ -32,7 +32,7 @@ impl Address {
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self { host: address.ip().to_string(), port: address.port() }
+        Self { host: address.ip().to_canonical().to_string(), port: address.port() }
     }
 }
 

@@ -34,6 +34,10 @@ impl Doorkeeper {
         }
     }
 
+    pub(super) async fn admit_gateway(&self, token: String) -> anyhow::Result<()> {
+        self.review(token, keys::object::GATEWAY).await.map(drop)
+    }
+
     fn by_certificate(&self, chain: &Chain) -> anyhow::Result<Admitted> {
         let roots = self.trust.borrow().clients.clone().context("the cluster publishes no client CA")?;
         let subject = roots.verify_client(chain).context("the certificate is not from the cluster's client CA")?;
@@ -45,10 +49,7 @@ impl Doorkeeper {
     }
 
     async fn by_token(&self, token: String) -> anyhow::Result<Admitted> {
-        let user = self.review(token).await?;
-        let name = user.username.as_deref().unwrap_or_default();
-        let account = format!("system:serviceaccount:{}:{AGENT}", keys::NAMESPACE);
-        ensure!(name == account, "the token belongs to {name}, not to {account}");
+        let user = self.review(token, AGENT).await?;
         let claim = |key| user.extra.as_ref()?.get(&format!("authentication.kubernetes.io/{key}"))?.first().cloned();
         let (pod, uid) = claim("pod-name").zip(claim("pod-uid")).context("the token is not bound to a pod")?;
 
@@ -75,7 +76,7 @@ impl Doorkeeper {
         Ok(Admitted { node: pod.node.clone(), node_uid: Some(node_uid) })
     }
 
-    async fn review(&self, token: String) -> anyhow::Result<UserInfo> {
+    async fn review(&self, token: String, account: &str) -> anyhow::Result<UserInfo> {
         let spec = TokenReviewSpec { token: token.into(), audiences: Some(vec![keys::TOKEN_AUDIENCE.into()]) };
         let review = TokenReview { spec, ..Default::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
@@ -84,7 +85,11 @@ impl Doorkeeper {
         let for_us = status.audiences.iter().flatten().any(|audience| audience == keys::TOKEN_AUDIENCE);
         let cause = status.error.unwrap_or_else(|| format!("its audience must be {}", keys::TOKEN_AUDIENCE));
         ensure!(status.authenticated == Some(true) && for_us, "the token is not valid: {cause}");
-        Ok(status.user.unwrap_or_default())
+        let (user, account) =
+            (status.user.unwrap_or_default(), format!("system:serviceaccount:{}:{account}", keys::NAMESPACE));
+        let name = user.username.as_deref().unwrap_or_default();
+        ensure!(name == account, "the token belongs to {name}, not to {account}");
+        Ok(user)
     }
 
     /// Returns when the Node that the agent was admitted for has been deleted.

@@ -1,10 +1,10 @@
-//! The tunnel's port, where agents and other replicas dial in.
+//! The tunnel's port, where agents, gateways and other replicas dial in.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use futures::future::BoxFuture;
 use prometheus::{IntCounterVec, register_int_counter_vec};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,11 +16,11 @@ use tokio_rustls::server::TlsStream;
 use tracing::{debug, info, warn};
 
 use super::admit::{Admitted, Doorkeeper};
-use super::link::{self, Opener};
+use super::link::{self, Limits, Opener};
 use super::wire::{self, Greeting, Hello};
 use super::{Hub, peers};
 use crate::cluster::NodeName;
-use crate::pki::{Credentials, tls};
+use crate::pki::{Chain, Credentials, tls};
 
 /// For a stranger to finish TLS and say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +28,10 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_STRANGERS: usize = 2048;
 /// TokenReviews at a time, so that a fleet that reconnects at once does not flood the API server.
 const MAX_REVIEWS: usize = 32;
+/// Callers that have said hello and wait for their review.
+const MAX_WAITING: usize = 2048;
+/// A session that has been replaced takes streams for this long still, while the news reaches every gateway.
+const HANDOVER: Duration = Duration::from_secs(1);
 
 static CONNECTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Connections to the tunnel's port that said hello, by result.";
@@ -43,13 +47,26 @@ pub struct Listener {
     doorkeeper: Doorkeeper,
     attend: Attendant,
     reviews: Semaphore,
+    waiting: Semaphore,
+}
+
+enum Caller {
+    Agent(Admitted),
+    Peer { is_gateway: bool },
 }
 
 type Connection = TlsStream<TcpStream>;
 
 impl Listener {
     pub fn new(hub: Arc<Hub>, credentials: Credentials, doorkeeper: Doorkeeper, attend: Attendant) -> Self {
-        Self { hub, credentials, doorkeeper, attend, reviews: Semaphore::new(MAX_REVIEWS) }
+        Self {
+            hub,
+            credentials,
+            doorkeeper,
+            attend,
+            reviews: Semaphore::new(MAX_REVIEWS),
+            waiting: Semaphore::new(MAX_WAITING),
+        }
     }
 
     /// Every session ends when this future is dropped.
@@ -86,51 +103,72 @@ impl Listener {
     async fn session(self: Arc<Self>, mut io: Connection, hello: Hello, from: SocketAddr) {
         let version = format!("{:.32}", hello.version);
         let chain = io.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let admitted = self.admit(hello, &chain).await;
+        let admitted = Box::pin(self.admit(hello, chain)).await;
         CONNECTIONS.with_label_values(&[if admitted.is_ok() { "admitted" } else { "refused" }]).inc();
         let greeting = match &admitted {
-            Ok(agent) => {
-                Greeting::Welcome { name: agent.as_ref().map_or("replica", |agent| agent.node.as_str()).into() }
-            }
+            Ok(Caller::Agent(agent)) => Greeting::Welcome { name: agent.node.to_string() },
+            Ok(Caller::Peer { .. }) => Greeting::Welcome { name: "peer".into() },
             Err(error) => Greeting::Refused { reason: format!("{error:#}") },
         };
         let _ = timeout(HELLO_TIMEOUT, wire::send(&mut io, &greeting)).await;
         match admitted {
-            Ok(Some(agent)) => {
+            Ok(Caller::Agent(agent)) => {
                 info!(node = %agent.node, %from, version, "agent connected");
-                let reason = self.hold(io, &agent).await;
+                let reason = self.hold(io, &agent, version).await;
                 info!(node = %agent.node, %from, reason = format!("{reason:#}"), "agent disconnected");
             }
-            Ok(None) => drop(link::serve(io, |incoming| peers::serve(self.hub.clone(), incoming)).await),
+            Ok(Caller::Peer { is_gateway }) => {
+                Box::pin(link::serve(io, Limits::PEER, |incoming| {
+                    peers::serve(self.hub.clone(), incoming, is_gateway)
+                }))
+                .await;
+            }
+            Err(_) if self.hub.is_draining() => {}
             Err(error) => warn!(%from, reason = format!("{error:#}"), "refused a tunnel connection"),
         }
     }
 
-    /// `None` for another replica.
-    async fn admit(&self, hello: Hello, chain: &crate::pki::Chain) -> anyhow::Result<Option<Admitted>> {
+    async fn admit(&self, hello: Hello, chain: Chain) -> anyhow::Result<Caller> {
         let (theirs, ours) = (hello.protocol, wire::PROTOCOL);
-        anyhow::ensure!(
-            (1..=ours).contains(&theirs),
-            "this server speaks protocol {ours}, not {theirs}; upgrade it first"
-        );
-        if hello.replica {
-            self.credentials.borrow().roots.verify_server(chain).context("the certificate is not a replica's")?;
-            return Ok(None);
+        ensure!((1..=ours).contains(&theirs), "this server speaks protocol {ours}, not {theirs}; upgrade it first");
+        if hello.replica && hello.token.is_none() {
+            self.credentials.borrow().roots.verify_server(&chain).context("the certificate is not a replica's")?;
+            return Ok(Caller::Peer { is_gateway: false });
         }
+        let _waiting =
+            self.waiting.try_acquire().map_err(|_| anyhow!("the limit of {MAX_WAITING} handshakes is reached"))?;
         let _turn = timeout(HELLO_TIMEOUT, self.reviews.acquire()).await.context("the server is busy")?;
-        self.doorkeeper.admit(hello.token, chain).await.map(Some)
+        let caller = match hello.token {
+            Some(token) if hello.replica => {
+                return self.doorkeeper.admit_gateway(token).await.map(|()| Caller::Peer { is_gateway: true });
+            }
+            token => Caller::Agent(self.doorkeeper.admit(token, &chain).await?),
+        };
+        ensure!(!self.hub.is_draining(), "this replica is stopping");
+        Ok(caller)
     }
 
-    async fn hold(&self, io: Connection, agent: &Admitted) -> anyhow::Error {
-        let (opener, connection) = match link::open(io).await {
+    async fn hold(&self, io: Connection, agent: &Admitted, version: String) -> anyhow::Error {
+        let (opener, connection) = match Box::pin(link::open(io, Limits::AGENT)).await {
             Ok(link) => link,
             Err(error) => return error,
         };
-        let seat = self.hub.seat(agent.node.clone(), opener.clone());
+        let seat = self.hub.seat(agent.node.clone(), version, opener.clone());
+        let serving = async {
+            let reason = tokio::select! {
+                biased;
+                () = seat.superseded.cancelled() => anyhow!("a newer session took its place"),
+                error = (self.attend)(agent.node.clone(), opener.clone()) => error,
+            };
+            tokio::time::sleep(HANDOVER).await;
+            drop(seat);
+            opener.run_dry().await;
+            reason
+        };
         tokio::select! {
+            biased;
             error = connection => error,
-            error = (self.attend)(agent.node.clone(), opener) => error,
-            () = seat.replaced.cancelled() => anyhow!("a newer session took its place"),
+            reason = serving => reason,
             () = self.doorkeeper.revoked(agent) => anyhow!("its Node was deleted"),
         }
     }
@@ -139,6 +177,7 @@ impl Listener {
 async fn hear(acceptor: TlsAcceptor, tcp: TcpStream, from: SocketAddr) -> Option<(Connection, Hello, SocketAddr)> {
     let hearing = async {
         tcp.set_nodelay(true)?;
+        super::socket::keep_queue_short(&tcp);
         let mut io = acceptor.accept(tcp).await?;
         let hello = wire::receive(&mut io, wire::SMALL).await?;
         Ok((io, hello, from))

@@ -1,14 +1,21 @@
-//! Streams from any replica to any node's agent, over the one connection that the agent dialled.
+//! Streams from any replica or gateway to any node's agent, over the one connection that the agent dialled.
 //!
 //! A connection is TLS, then a greeting each way ([`wire`]), then HTTP/2 ([`link`]).
 
 mod address;
 mod admit;
+pub mod balance;
+mod connect;
 pub mod dial;
+pub mod egress;
 mod hub;
 pub mod link;
 mod listen;
-mod peers;
+pub mod peers;
+mod pulse;
+mod relay;
+mod session;
+mod socket;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -18,5 +25,7 @@ pub use self::address::{Address, DEFAULT_PORT};
 pub use self::admit::Doorkeeper;
 pub use self::hub::{Hub, Presence};
 pub use self::listen::{Attendant, Listener};
-pub use self::peers::follow_peers;
+pub use self::relay::relay;
+pub use self::session::Session;
+pub use self::socket::{Socket, connect_tcp};
 pub use self::stream::Stream;

@@ -1,22 +1,33 @@
 //! One HTTP/2 stream as a two-way byte stream, with its flow control, half-close and reset.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use h2::{RecvStream, SendStream};
+use h2::{Reason, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::relay::{End, Sink, Source};
 
 pub struct Stream {
-    send: SendStream<Bytes>,
-    receive: RecvStream,
+    send: Sender,
+    receive: Receiver,
+    _slot: Option<OwnedSemaphorePermit>,
+}
+
+struct Sender(SendStream<Bytes>);
+
+struct Receiver {
+    stream: RecvStream,
     unread: Bytes,
 }
 
 impl Stream {
-    pub(super) fn new(send: SendStream<Bytes>, receive: RecvStream) -> Self {
-        Self { send, receive, unread: Bytes::new() }
+    pub(super) fn new(send: SendStream<Bytes>, receive: RecvStream, slot: Option<OwnedSemaphorePermit>) -> Self {
+        Self { send: Sender(send), receive: Receiver { stream: receive, unread: Bytes::new() }, _slot: slot }
     }
 }
 
@@ -24,18 +35,38 @@ fn broken(error: h2::Error) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, error)
 }
 
-impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+impl Receiver {
+    /// At most `limit` bytes; none at the end.
+    fn poll_take(&mut self, cx: &mut Context, limit: usize) -> Poll<io::Result<Bytes>> {
         while self.unread.is_empty() {
-            match ready!(self.receive.poll_data(cx)) {
+            match ready!(self.stream.poll_data(cx)) {
+                // The other end has said all that it had to, and wants to hear no more.
+                Some(Err(error)) if error.is_reset() && error.reason() == Some(Reason::NO_ERROR) => break,
                 Some(data) => self.unread = data.map_err(broken)?,
-                None => return Poll::Ready(Ok(())),
+                None => break,
             }
         }
-        let length = self.unread.len().min(buffer.remaining());
-        buffer.put_slice(&self.unread.split_to(length));
+        let taken = self.unread.split_to(self.unread.len().min(limit));
         // Only what was read is granted again, so a reader that stops holds back its own sender and no other.
-        Poll::Ready(self.receive.flow_control().release_capacity(length).map_err(broken))
+        let _ = self.stream.flow_control().release_capacity(taken.len());
+        Poll::Ready(Ok(taken))
+    }
+}
+
+impl Sender {
+    /// How many of `wanted` bytes may be sent; at least one.
+    fn poll_room(&mut self, cx: &mut Context, wanted: usize) -> Poll<io::Result<usize>> {
+        self.0.reserve_capacity(wanted);
+        while self.0.capacity() == 0 {
+            ready!(self.0.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?.map_err(broken)?;
+        }
+        Poll::Ready(Ok(self.0.capacity().min(wanted)))
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.receive.poll_take(cx, buffer.remaining()).map_ok(|data| buffer.put_slice(&data))
     }
 }
 
@@ -44,12 +75,8 @@ impl AsyncWrite for Stream {
         if data.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        self.send.reserve_capacity(data.len());
-        while self.send.capacity() == 0 {
-            ready!(self.send.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?.map_err(broken)?;
-        }
-        let length = self.send.capacity().min(data.len());
-        self.send.send_data(Bytes::copy_from_slice(&data[..length]), false).map_err(broken)?;
+        let length = ready!(self.send.poll_room(cx, data.len()))?;
+        self.send.0.send_data(Bytes::copy_from_slice(&data[..length]), false).map_err(broken)?;
         Poll::Ready(Ok(length))
     }
 
@@ -58,6 +85,40 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(self.send.send_data(Bytes::new(), true).map_err(broken))
+        Poll::Ready(self.send.0.send_data(Bytes::new(), true).map_err(broken))
+    }
+}
+
+impl End for Stream {
+    fn halves(&mut self) -> (impl Source, impl Sink) {
+        (&mut self.receive, &mut self.send)
+    }
+
+    fn abort(&mut self) {
+        self.send.0.send_reset(Reason::CANCEL);
+    }
+}
+
+impl Source for &mut Receiver {
+    async fn next(&mut self) -> io::Result<Bytes> {
+        poll_fn(|cx| self.poll_take(cx, usize::MAX)).await
+    }
+}
+
+impl Sink for &mut Sender {
+    async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
+        while !data.is_empty() {
+            let length = poll_fn(|cx| self.poll_room(cx, data.len())).await?;
+            self.0.send_data(data.split_to(length), false).map_err(broken)?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        self.0.send_data(Bytes::new(), true).map_err(broken)
+    }
+
+    async fn gone(&mut self) {
+        let _ = poll_fn(|cx| self.0.poll_reset(cx)).await;
     }
 }

@@ -8,15 +8,15 @@ use super::{Address, Hub, Presence, link, peers, wire};
 /// Seats an agent that reads each stream to its end and then answers with its `name` and what it read.
 async fn agent(hub: &Arc<Hub>, name: &'static str) -> Seat {
     let (near, far) = duplex(1 << 16);
-    tokio::spawn(link::serve(far, move |incoming| async move {
+    tokio::spawn(link::serve(far, link::Limits::AGENT, move |incoming| async move {
         let (mut stream, mut heard) = (incoming.accept()?, name.as_bytes().to_vec());
         stream.read_to_end(&mut heard).await?;
         stream.write_all(&heard).await?;
         Ok(stream.shutdown().await?)
     }));
-    let (opener, connection) = link::open(near).await.unwrap();
+    let (opener, connection) = link::open(near, link::Limits::AGENT).await.unwrap();
     tokio::spawn(connection);
-    hub.seat("edge".into(), opener)
+    hub.seat("edge".into(), name.into(), opener)
 }
 
 async fn call(hub: &Hub, message: &[u8]) -> Vec<u8> {
@@ -29,7 +29,7 @@ async fn call(hub: &Hub, message: &[u8]) -> Vec<u8> {
 
 fn connect(from: &Arc<Hub>, to: &Arc<Hub>) {
     let ((near, far), from, to) = (duplex(1 << 16), from.clone(), to.clone());
-    tokio::spawn(link::serve(far, move |incoming| peers::serve(to.clone(), incoming)));
+    tokio::spawn(link::serve(far, link::Limits::PEER, move |incoming| peers::serve(to.clone(), incoming, false)));
     tokio::spawn(async move { peers::mirror(&from, near).await });
 }
 
@@ -42,7 +42,7 @@ async fn until_connected(hub: &Hub, connected: bool) {
 
 #[tokio::test]
 async fn reply_after_half_close_arrives_whole_through_another_replica() {
-    let (here, there) = (Hub::new(), Hub::new());
+    let (here, there) = (Hub::new(None), Hub::new(None));
     connect(&here, &there);
     let seat = agent(&there, "").await;
     until_connected(&here, true).await;
@@ -58,12 +58,39 @@ async fn reply_after_half_close_arrives_whole_through_another_replica() {
 
 #[tokio::test]
 async fn end_of_a_replaced_session_leaves_the_new_one() {
-    let hub = Hub::new();
+    let hub = Hub::new(None);
     let old = agent(&hub, "old").await;
     let _new = agent(&hub, "new").await;
-    assert!(old.replaced.is_cancelled());
+    assert!(old.superseded.is_cancelled());
     drop(old);
     assert_eq!(call(&hub, b"").await, b"new");
+}
+
+#[tokio::test]
+async fn stream_beyond_the_limit_is_refused_until_one_ends() {
+    let (hub, node, mut streams) = (Hub::new(None), "edge".into(), Vec::new());
+    let _seat = agent(&hub, "").await;
+    for _ in 0..500 {
+        streams.push(hub.open(&node, "/echo").await.unwrap());
+    }
+    let error = hub.open(&node, "/echo").await.err().unwrap();
+    assert_eq!(error.to_string(), "the limit of 500 streams on one connection is reached");
+    streams.pop();
+    assert_eq!(call(&hub, b"again").await, b"again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn silent_link_is_given_up_at_both_ends_within_15_seconds_and_a_quiet_one_is_kept() {
+    let ((near, mut middle), (mut other_middle, far)) = (duplex(1 << 16), duplex(1 << 16));
+    let serving = tokio::spawn(link::serve(far, link::Limits::AGENT, async |_| Ok(())));
+    let opening = tokio::spawn(async {
+        link::open(near, link::Limits::AGENT).await.map(async |(_opener, carry)| carry.await).unwrap().await
+    });
+    let wire = tokio::io::copy_bidirectional(&mut middle, &mut other_middle);
+    assert!(tokio::time::timeout(std::time::Duration::from_secs(3600), wire).await.is_err());
+    let ends =
+        tokio::time::timeout(std::time::Duration::from_secs(15), futures::future::join_all([serving, opening])).await;
+    assert!(ends.unwrap().into_iter().all(|end| end.unwrap().to_string().contains("silent")));
 }
 
 #[tokio::test]

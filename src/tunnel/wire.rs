@@ -4,9 +4,12 @@
 
 use std::io;
 
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::cluster::NodeName;
 
 pub const PROTOCOL: u32 = 1;
 /// For every message but a node's list of pods.
@@ -18,6 +21,13 @@ pub mod path {
     pub const CONSENT: &str = "/consent";
     /// To an agent: its node's pods one way, its owner's calls the other.
     pub const CONTROL: &str = "/control";
+    /// To an agent, followed by a port's number or [`KUBELET`]: a connection to that port of its node.
+    pub const DIAL: &str = "/dial/";
+    pub const KUBELET: &str = "kubelet";
+    /// To an agent: dial again, and use this connection only for the streams that it has.
+    pub const MOVE: &str = "/move";
+    /// To a replica: a [`super::Detail`] for each of its sessions.
+    pub const DETAILS: &str = "/details";
     /// To a replica: its table of sessions, and then each change.
     pub const SESSIONS: &str = "/sessions";
     /// To a replica, followed by a node's name and the path to open there.
@@ -29,7 +39,7 @@ pub mod path {
 pub struct Hello {
     pub protocol: u32,
     pub version: String,
-    /// Set by a replica. An agent's node comes from its credential.
+    /// Set by a replica and by a gateway. An agent's node comes from its credential.
     pub replica: bool,
     pub token: Option<String>,
 }
@@ -44,6 +54,28 @@ pub enum Greeting {
     Refused {
         reason: String,
     },
+}
+
+/// On the stream of a replica's table.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum News {
+    /// `since` is `None` once the session has ended.
+    Session { node: NodeName, since: Option<Timestamp> },
+    /// It takes no more agents.
+    Draining,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Detail {
+    pub node: NodeName,
+    pub replica: String,
+    pub since: Timestamp,
+    pub version: String,
+    pub round_trip_micros: Option<u64>,
 }
 
 pub async fn send(io: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {

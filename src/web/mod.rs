@@ -1,6 +1,7 @@
 //! What every HTTP door shares: bounded bodies, and refusals as a Kubernetes `Status`.
 
 mod body;
+pub mod probes;
 
 use std::fmt;
 

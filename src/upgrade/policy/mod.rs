@@ -13,7 +13,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 pub use self::near_miss::misplaced_keys;
 pub use self::window::Windows;
 use crate::keys::daemon_set as key;
-use crate::keys::{boolean, normalize};
+use crate::keys::{boolean, items, normalize};
 
 pub type Annotations = BTreeMap<String, String>;
 
@@ -213,7 +213,7 @@ fn label_key(text: &str) -> Result<String, String> {
 fn wave_names(text: &str) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
     // A label's value holds no space, so a space can only part two of them.
-    for name in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty()) {
+    for name in items(text) {
         let name = name.to_ascii_lowercase();
         if !is_label_name(&name) {
             return Err(format!(r#"has {name:?}, which is no label's value; list values such as "canary, early""#));

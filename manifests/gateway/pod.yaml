@@ -1,0 +1,41 @@
+# A static pod for each control-plane host: set the image, and copy it to /etc/kubernetes/manifests.
+# For the port record, put --port-record in place of --socket and add the capability NET_ADMIN.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: holdfast-gateway
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: holdfast, app.kubernetes.io/component: gateway}
+spec:
+  hostNetwork: true
+  priorityClassName: system-node-critical
+  securityContext:
+    # Root with no capabilities, since root owns the kubeconfig and the socket's folder.
+    runAsUser: 0
+    seccompProfile: {type: RuntimeDefault}
+  containers:
+    - name: gateway
+      image: holdfast
+      imagePullPolicy: IfNotPresent
+      args:
+        - gateway
+        - --kubeconfig=/etc/kubernetes/holdfast-gateway.conf
+        - --socket=/run/holdfast/gateway.sock
+        - --metrics-address=127.0.0.1:10268
+      livenessProbe:
+        httpGet: {host: 127.0.0.1, path: /healthz, port: 10268}
+        timeoutSeconds: 5
+      resources:
+        requests: {cpu: 50m, memory: 32Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL], add: []}
+      volumeMounts:
+        - {name: kubeconfig, mountPath: /etc/kubernetes/holdfast-gateway.conf, readOnly: true}
+        - {name: socket, mountPath: /run/holdfast}
+  volumes:
+    - name: kubeconfig
+      hostPath: {path: /etc/kubernetes/holdfast-gateway.conf, type: File}
+    - name: socket
+      hostPath: {path: /run/holdfast, type: DirectoryOrCreate}

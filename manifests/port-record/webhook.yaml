@@ -1,0 +1,21 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {name: holdfast}
+webhooks:
+  - name: kubelet-port.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A node's status must never depend on Holdfast.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/nodes}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+    objectSelector:
+      matchLabels: {openyurt.io/is-edge-worker: "true"}
+    matchConditions:
+      - name: changes-a-recorded-port
+        expression: >-
+          has(object.metadata.annotations) && 'holdfast.dev/kubelet-port' in object.metadata.annotations &&
+          object.status.daemonEndpoints != oldObject.status.daemonEndpoints

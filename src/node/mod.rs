@@ -1,0 +1,3 @@
+//! What Holdfast does to Nodes.
+
+pub mod port_record;
