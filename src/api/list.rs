@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::core::ObjectList;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::table::Form;
 use super::{Call, State};
@@ -70,12 +70,24 @@ pub(super) async fn serve(state: &State, call: &Call) -> Result<HttpResponse, Re
     let form = Form::of(call)?;
     let limit = call.parameter("limit").map_or(Ok(0), str::parse::<usize>);
     let limit = limit.map_err(|_| Refusal::new(400, "limit must be a whole number"))?;
+    let (items, metadata) =
+        gather(state, call, limit, &["continue", "resourceVersion", "resourceVersionMatch"]).await?;
+    Ok(HttpResponse::Ok().json(form.many(&items, metadata)))
+}
+
+/// Up to `limit` objects, or all for zero, and the list's metadata.
+pub(super) async fn gather(
+    state: &State,
+    call: &Call,
+    limit: usize,
+    passed: &[&str],
+) -> Result<(Vec<PodUpgrade>, Value), Refusal> {
     let (mut items, mut managed) = (Vec::new(), Managed::default());
     let (mut token, mut pages) = (String::new(), 0);
     loop {
         let size = if limit == 0 { PAGE } else { PAGE.min(limit - items.len()) }.to_string();
         let request = match pages {
-            0 => upstream(call, &["continue", "resourceVersion", "resourceVersionMatch"], &[("limit", &size)])?,
+            0 => upstream(call, passed, &[("limit", &size)])?,
             _ => upstream(call, &[], &[("limit", &size), ("continue", &token)])?,
         };
         let page: ObjectList<Pod> = state.client.request(request).await?;
@@ -90,7 +102,7 @@ pub(super) async fn serve(state: &State, call: &Call) -> Result<HttpResponse, Re
             if !token.is_empty() {
                 metadata["continue"] = token.into();
             }
-            return Ok(HttpResponse::Ok().json(form.many(&items, metadata)));
+            return Ok((items, metadata));
         }
     }
 }

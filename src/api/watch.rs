@@ -11,15 +11,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::list::{Managed, upstream};
+use super::list::{Managed, gather, upstream};
 use super::table::Form;
 use super::{Call, State};
-use crate::cluster::PodFacts;
+use crate::cluster::{PodFacts, Uid};
 use crate::upgrade::policy::Policy;
 use crate::upgrade::{PodUpgrade, Refusal};
-
-const PASSED: [&str; 5] =
-    ["resourceVersion", "resourceVersionMatch", "timeoutSeconds", "allowWatchBookmarks", "sendInitialEvents"];
 
 #[derive(Deserialize)]
 struct Event {
@@ -40,15 +37,33 @@ struct Relay {
 pub(super) async fn serve(state: Data<State>, call: &Call) -> Result<HttpResponse, Refusal> {
     let (form, list) = (Form::of(call)?, upstream(call, &[], &[])?.uri().clone());
     let mut changed = state.cache.daemon_sets_changed.subscribe();
-    let mut lines = state.client.request_stream(upstream(call, &PASSED, &[("watch", "true")])?).await?.lines().boxed();
-    let known = state
-        .cache
-        .daemon_sets()
-        .into_iter()
-        .map(|set| (crate::cluster::Uid::of(&set.metadata), Policy::of(&set).manages()));
+    let version = call.parameter("resourceVersion").unwrap_or_default();
+    let marks_end = call.parameter("sendInitialEvents").map(|flag| flag.eq_ignore_ascii_case("true"));
+    // kube-apiserver sends the initial events itself only with some versions and some etcds.
+    let (mut initial, mut version) = (Vec::new(), version.to_owned());
+    if marks_end == Some(true) || matches!(&*version, "" | "0") {
+        let metadata;
+        (initial, metadata) = gather(&state, call, 0, &[]).await?;
+        initial.retain(|_| marks_end != Some(false));
+        version = metadata["resourceVersion"].as_str().unwrap_or_default().into();
+    }
+    let request = upstream(
+        call,
+        &["timeoutSeconds", "allowWatchBookmarks"],
+        &[("watch", "true"), ("resourceVersion", &version)],
+    )?;
+    let mut lines = state.client.request_stream(request).await?.lines().boxed();
+    let known = state.cache.daemon_sets().into_iter().map(|set| (Uid::of(&set.metadata), Policy::of(&set).manages()));
     let (out, mut events) = mpsc::channel(16);
     let mut relay = Relay { managed: Managed(known.collect()), state: state.clone(), form, list, out: out.clone() };
     let relaying = async move {
+        for pod in initial {
+            relay.send("ADDED", form.one(&pod)).await;
+        }
+        if marks_end == Some(true) {
+            let metadata = json!({"resourceVersion": version, "annotations": {"k8s.io/initial-events-end": "true"}});
+            relay.send("BOOKMARK", form.bookmark(metadata)).await;
+        }
         loop {
             let relayed = tokio::select! {
                 line = lines.next() => match line {

@@ -14,7 +14,7 @@ fn discovery_and_openapi_serve_kubectl_and_the_api_server() {
     assert_has(&scene.sh(format!("kubectl get --raw {API}")).ok(), "pods/suspend");
     for format in ["plaintext", "plaintext-openapiv2"] {
         until_has(
-            || scene.sh(format!("kubectl explain pods.holdfast.dev.spec -o {format}")).run().out,
+            || scene.sh(format!("kubectl explain pods.spec --api-version holdfast.dev/v1 -o {format}")).run().out,
             "withdraw the request",
         );
     }

@@ -6,21 +6,13 @@ use crate::harness::*;
 const SYSTEM: &str = "kubectl -n holdfast-system";
 
 /// Calls the webhook that fails closed and the API, again and again.
-fn load(scene: &Scene) -> Background {
+fn load(scene: &Scene) -> Load {
     scene.apply(&web("a"));
     std::fs::write(scene.folder.join("renamed"), web("b").to_string()).unwrap();
-    let calls =
-        format!("kubectl replace --dry-run=server -f $HERE/renamed && kubectl get --raw {API}/namespaces/$NS/pods");
-    scene
-        .sh(format!("while sleep 0.1; do if {{ {calls}; }} >/dev/null; then echo fine; else echo FAILED; fi; done"))
-        .spawn()
-}
-
-#[track_caller]
-fn assert_no_call_failed(load: Background) {
-    let so_far = load.log().len();
-    until(|| load.log(), |log| log.len() > so_far + 20);
-    assert!(load.log().lines().all(|line| line == "fine"), "{}", load.log().replace("fine\n", ""));
+    Load::start(
+        scene,
+        &format!("kubectl replace --dry-run=server -f $HERE/renamed && kubectl get --raw {API}/namespaces/$NS/pods"),
+    )
 }
 
 fn served(server: &Server) -> String {
@@ -62,7 +54,7 @@ fn restart_and_renewal_fail_no_call_and_an_agent_that_missed_it_all_gets_back_in
     away.heal();
     until(|| servers.iter().any(|server| server.holds(away)), |held| *held);
     assert_eq!(away.agent_pid(), agent);
-    assert_no_call_failed(load);
+    load.assert_no_call_failed();
     assert_eq!(
         Server::all().iter().map(|server| &server.name).collect::<Vec<_>>(),
         [&servers[0].name, &servers[1].name]
@@ -95,6 +87,6 @@ fn files_from_the_users_own_ca_are_used_and_reloaded() {
     for server in &servers {
         until_has(|| served(server), "serial=02");
     }
-    assert_no_call_failed(load);
+    load.assert_no_call_failed();
     until(|| servers.iter().any(|server| server.holds(&scene.nodes[0])), |held| *held);
 }

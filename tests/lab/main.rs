@@ -11,4 +11,5 @@ mod outages;
 mod pulls;
 mod rollouts;
 mod trust;
+mod tunnel;
 mod upgrades;

@@ -63,9 +63,11 @@ fn broken_release_of_the_agent_stops_at_one_node_and_an_undo_repairs_it() {
     let before = agents();
     system("kubectl set image daemonset/holdfast-agent agent=lab.local/box:3").ok();
     let undo = Undo("kubectl -n holdfast-system rollout undo daemonset/holdfast-agent".into());
-    assert_has(&system("holdfast rollout status holdfast-agent --timeout 2m").exits(1), "on node edge-1");
+    let halt = system("holdfast rollout status holdfast-agent --timeout 2m").exits(1);
+    let hit = scene.nodes.iter().position(|node| halt.contains(&format!("on node {node}"))).expect(&halt);
     drop(undo);
     system("holdfast rollout status holdfast-agent --all-nodes --timeout 2m").ok();
-    assert!(is_ready(&scene.nodes[0].agent()));
-    assert_eq!(agents()[1..], before[1..]);
+    assert!(is_ready(&scene.nodes[hit].agent()));
+    let after = agents();
+    assert_eq!((0..after.len()).filter(|node| after[*node] != before[*node]).collect::<Vec<_>>(), [hit]);
 }

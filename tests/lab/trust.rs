@@ -4,13 +4,21 @@ use crate::harness::*;
 
 /// Runs an agent outside a pod, with the credential that `flags` name.
 pub fn agent(scene: &Scene, flags: &str) -> Background {
+    agent_with(scene, "", flags)
+}
+
+pub fn agent_on(scene: &Scene, host: &str, flags: &str) -> Background {
+    agent_with(scene, &format!("nsenter --net=/run/netns/lab-{host}"), flags)
+}
+
+pub fn agent_with(scene: &Scene, wrapper: &str, flags: &str) -> Background {
     let fetch = |key: &str| {
         format!(
             "kubectl -n holdfast-system get configmap holdfast-connection -o go-template='{{{{index .data \"{key}\"}}}}' >$HERE/{key}"
         )
     };
     scene.sh(format!("{}; {}", fetch("ca.crt"), fetch("tunnel-address"))).ok();
-    scene.sh(format!("exec holdfast agent --connection-dir $HERE --state-dir $HERE/state {flags}")).spawn()
+    scene.sh(format!("exec {wrapper} holdfast agent --connection-dir $HERE --state-dir $HERE/state {flags}")).spawn()
 }
 
 #[test]
@@ -55,43 +63,56 @@ fn only_the_agents_own_token_or_a_kubelets_certificate_opens_a_session() {
         .is(404, "no pod");
 }
 
+/// kubectl would read the subresource first, which these accounts may not.
+fn patch_as(caller: &str, path: &str, patch: Value) -> Reply {
+    let flags = "--cacert $PKI/ca.crt -X PATCH -H Content-Type:application/merge-patch+json";
+    sh(format!("curl {flags} {caller} -d '{patch}' 'https://10.77.0.1:6443/api/v1/{path}?dryRun=All'")).reply()
+}
+
 #[test]
 fn kubelet_cannot_change_the_edge_label() {
     let scene = Scene::with_nodes(1);
     let node = &scene.nodes[0];
-    let kubelet = format!("kubectl --kubeconfig {node}.kubeconfig --dry-run=server");
-    for (value, subresource) in [("null", ""), ("\"false\"", ""), ("null", "--subresource=status")] {
-        let patch = format!(r#"{{"metadata":{{"labels":{{"openyurt.io/is-edge-worker":{value}}}}}}}"#);
-        sh(format!("{kubelet} patch node {node} {subresource} -p '{patch}'")).fails_with("a kubelet may not change");
+    let label = |path: &str, labels: Value| {
+        patch_as(
+            &format!("--cert $PKI/{node}.crt --key $PKI/{node}.key"),
+            &format!("nodes/{node}{path}"),
+            json!({"metadata": {"labels": labels}}),
+        )
+    };
+    for (value, path) in [(None, ""), (Some("false"), ""), (None, "/status")] {
+        label(path, json!({"openyurt.io/is-edge-worker": value})).is(403, "a kubelet may not change");
     }
-    sh(format!("{kubelet} label node {node} ring=canary")).ok();
+    label("", json!({"ring": "canary"})).is(200, "canary");
 }
 
 #[test]
 fn servers_account_is_confined_and_the_agents_has_no_rights() {
     let scene = Scene::with_nodes(1);
-    let node = &scene.nodes[0];
+    let (node, account) = (&scene.nodes[0], "system:serviceaccount:holdfast-system:holdfast-server");
     let pod = Set::start(&scene, json!({STRATEGY: "ota"})).pod_name(node);
     for (command, cause) in [
-        ("run shell --image lab.local/box:1 -l holdfast.dev/pull=x".into(), "only pods that pull images"),
-        (format!("delete pod {pod}"), "only its pull pods"),
+        ("run shell --image lab.local/box:1 -l holdfast.dev/pull=x", "only pods that pull images"),
+        (&format!("delete pod {pod}"), "only its pull pods"),
+        ("get secrets", "forbidden"),
+    ] {
+        scene.sh(format!("kubectl --as {account} {command}")).fails_with(cause);
+    }
+    let (pod, server) = (
+        format!("namespaces/{}/pods/{pod}", scene.namespace),
+        format!("--cert $PKI/admin.crt --key $PKI/admin.key -H Impersonate-User:{account}"),
+    );
+    for (path, patch, cause) in [
+        (&*pod, json!({"metadata": {"labels": {"app": "x"}}}), "only its own annotations"),
+        (&pod, json!({"status": {"phase": "Failed"}}), "only its own conditions"),
+        (&format!("nodes/{node}"), json!({"metadata": {"labels": {"ring": "x"}}}), "only its own annotations"),
         (
-            format!(r#"patch pod {pod} --subresource=status -p '{{"metadata":{{"labels":{{"app":"x"}}}}}}'"#),
-            "only its own annotations",
-        ),
-        (
-            format!(r#"patch pod {pod} --subresource=status -p '{{"status":{{"phase":"Failed"}}}}'"#),
+            "nodes/worker-1",
+            json!({"status": {"daemonEndpoints": {"kubeletEndpoint": {"Port": 1}}}}),
             "only its own conditions",
         ),
-        (
-            format!(r#"patch node {node} --subresource=status -p '{{"metadata":{{"labels":{{"ring":"x"}}}}}}'"#),
-            "only its own annotations",
-        ),
-        ("get secrets".into(), "forbidden"),
     ] {
-        scene
-            .sh(format!("kubectl --as system:serviceaccount:holdfast-system:holdfast-server {command}"))
-            .fails_with(cause);
+        patch_as(&server, &format!("{path}/status"), patch).is(403, cause);
     }
     let rights = |account: &str| {
         sh(format!("kubectl auth can-i --list -n holdfast-system --as system:serviceaccount:holdfast-system:{account}"))

@@ -134,8 +134,9 @@ pub struct BudgetWatch(Background);
 
 impl BudgetWatch {
     pub fn start(scene: &Scene) -> Self {
-        let watch =
-            scene.sh("kubectl get --raw \"/api/v1/namespaces/$NS/pods?watch=1&labelSelector=app=till\"").spawn();
+        let watch = scene
+            .sh("kubectl get --raw \"/api/v1/namespaces/$NS/pods?watch=1&resourceVersion=0&labelSelector=app=till\"")
+            .spawn();
         until_has(|| watch.log(), "ADDED");
         Self(watch)
     }

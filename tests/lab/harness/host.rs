@@ -85,9 +85,20 @@ impl Node {
         sh(format!("cat {logs}/holdfast-system_holdfast-agent-*/agent/*.log | sort")).run().out
     }
 
+    /// The status of its session; null while the servers do not answer.
+    pub fn session(&self) -> Value {
+        let session = sh(format!("kubectl get --raw {}/sessions/{self}", super::API)).run().out;
+        serde_json::from_str::<Value>(&session).unwrap_or_default()["status"].take()
+    }
+
+    #[track_caller]
+    pub fn pid_of(&self, arguments: &str) -> String {
+        until(|| processes(&self.0, "cmdline", arguments), |pids| pids.len() == 1).remove(0)
+    }
+
     #[track_caller]
     pub fn agent_pid(&self) -> String {
-        until(|| processes(&self.0, "cmdline", "holdfast\0agent"), |pids| pids.len() == 1).remove(0)
+        self.pid_of("holdfast\0agent")
     }
 
     /// Keeps the agent away from `server`, and so moves it to another.
@@ -149,9 +160,7 @@ impl Server {
     }
 
     pub fn holds(&self, node: &Node) -> bool {
-        let log = self.log();
-        let count = |what| log.matches(&format!(r#""agent {what}","node":"{node}""#)).count();
-        count("connected") > count("disconnected")
+        node.session()["replica"] == self.name
     }
 
     #[track_caller]

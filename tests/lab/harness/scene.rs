@@ -121,7 +121,8 @@ impl Drop for Reinstall<'_> {
 impl Drop for Scene {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let state = "kubectl get pods,pods.holdfast.dev -o wide; kubectl get events | tail -n 25";
+            let state =
+                "kubectl get pods,pods.holdfast.dev -o wide; kubectl get events | grep -v ClusterDNS | tail -n 12";
             let logs = "kubectl -n holdfast-system logs -l app.kubernetes.io/component=server --tail 200 | grep -v '\"INFO\"' | tail -n 12";
             println!("{}", self.sh(format!("set +e; {state}; {logs}")).run().out);
         }

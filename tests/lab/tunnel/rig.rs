@@ -1,0 +1,150 @@
+//! Sets the suite's cluster up once, and asks it about the tunnel.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Once;
+
+use crate::harness::*;
+
+/// An agent's leg is dropped after 20 s of quiet.
+const HAPROXY: &str = "
+global
+  stats socket unix@haproxy.sock level admin
+defaults
+  mode tcp
+  option redispatch 1
+  timeout connect 1s
+  timeout client 20s
+  timeout server 20s
+listen tunnel
+  bind :::8132 v4v6
+  balance roundrobin
+  server-template replica 8 127.0.0.1:8132 disabled
+";
+
+pub fn worker() -> Node {
+    Node("worker-1".into())
+}
+
+pub fn socket() -> PathBuf {
+    worker().file("/run/holdfast/gateway.sock")
+}
+
+pub fn gateway_metrics() -> String {
+    worker().sh("curl -s http://127.0.0.1:10268/metrics").run().out
+}
+
+pub fn egress_flag() -> String {
+    format!("--egress-selector-config-file {}/egress.yaml", lab_dir().display())
+}
+
+pub fn install() -> String {
+    let choices = "--replicas 3 --tunnel-address 10.77.0.1,localhost --allow-ports 9100 --port-record=false";
+    format!("holdfast install --image {} {choices}", image())
+}
+
+/// Runs the shipped static pod on the worker, after further edits by sed.
+pub fn run_gateway_pod(edits: &str) {
+    let (kubeconfig, image) = ("s|path: /etc/kubernetes/|path: $PWD/|", image());
+    let manifest = "worker-1/etc-kubernetes/manifests/gateway.yaml";
+    sh(format!(
+        "sed \"{kubeconfig}; s|image: holdfast|image: {image}|; {edits}\" $ROOT/manifests/gateway/pod.yaml >{manifest}"
+    ))
+    .ok();
+}
+
+fn set_up() {
+    std::fs::write(lab_dir().join("haproxy.cfg"), HAPROXY).unwrap();
+    let haproxy =
+        sh(format!("haproxy -db -f haproxy.cfg & tail --pid {} -f /dev/null; kill 0", std::process::id())).spawn();
+    until(|| UnixStream::connect(lab_dir().join("haproxy.sock")).map_err(|_| haproxy.log()), Result::is_ok).unwrap();
+    std::mem::forget(haproxy);
+    std::thread::spawn(follow_endpoints);
+
+    sh("lab user holdfast-gateway /CN=holdfast:gateway
+        kubectl config view --kubeconfig holdfast-gateway.kubeconfig --flatten >holdfast-gateway.conf")
+    .ok();
+    run_gateway_pod("");
+    until_has(gateway_metrics, "holdfast_tasks");
+    let path = socket().display().to_string();
+    sh(format!("sed 's|udsName: [^}}]*|udsName: {path}|' $ROOT/manifests/gateway/egress-selector.yaml >egress.yaml"))
+        .ok();
+    sh(format!("lab apiserver {}; {}", egress_flag(), install())).ok();
+    // In a lab that was kept, the agents are an earlier build's.
+    sh("holdfast upgrade -n holdfast-system holdfast-agent --all-nodes --force --wait --timeout 2m").ok();
+}
+
+/// Keeps HAProxy's servers those that are ready, as an ingress controller would.
+fn follow_endpoints() {
+    let mut slots: [Option<String>; 8] = Default::default();
+    let path = "/apis/discovery.k8s.io/v1/endpointslices?watch=1&resourceVersion=0&labelSelector=kubernetes.io/service-name=holdfast-tunnel";
+    loop {
+        let mut watch = std::process::Command::new("kubectl");
+        let mut watch = watch
+            .args(["get", "--raw", path])
+            .stdout(std::process::Stdio::piped())
+            .stderr(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        for line in BufReader::new(watch.stdout.take().unwrap()).lines().map_while(Result::ok) {
+            let event: Value = serde_json::from_str(&line).unwrap_or_default();
+            let endpoints = event["object"]["endpoints"].as_array().into_iter().flatten();
+            let ready: Vec<_> = endpoints
+                .filter(|end| end["conditions"]["ready"] == true)
+                .map(|end| text(&end["addresses"][0]))
+                .collect();
+            slots.iter_mut().for_each(|slot| drop(slot.take_if(|ip| !ready.contains(ip))));
+            for ip in ready {
+                if !slots.contains(&Some(ip.clone())) {
+                    *slots.iter_mut().find(|slot| slot.is_none()).unwrap() = Some(ip);
+                }
+            }
+            let commands = slots.iter().zip(1..).map(|(slot, number)| {
+                let set = format!("set server tunnel/replica{number}");
+                slot.as_ref().map_or(format!("{set} state maint"), |ip| format!("{set} addr {ip};{set} state ready"))
+            });
+            let mut admin = UnixStream::connect(lab_dir().join("haproxy.sock")).unwrap();
+            writeln!(admin, "{}", commands.collect::<Vec<_>>().join(";")).unwrap();
+            admin.read_to_end(&mut Vec::new()).unwrap();
+        }
+        watch.wait().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(300));
+    }
+}
+
+/// `None` for the whole lab.
+pub fn scene(nodes: Option<usize>) -> Scene {
+    static SET_UP: Once = Once::new();
+    SET_UP.call_once(set_up);
+    let scene = nodes.map_or_else(Scene::alone, Scene::with_nodes);
+    scene.nodes.iter().for_each(until_reached);
+    scene
+}
+
+pub fn ping(node: &Node) -> Shell {
+    sh(format!("kubectl get --raw /api/v1/nodes/{node}/proxy/healthz"))
+}
+
+#[track_caller]
+pub fn until_reached(node: &Node) {
+    until(|| ping(node).run(), |output| output.out == "ok");
+}
+
+/// Starts the pod `NODE` there, which says "started" and then copies the file `/tmp/say` to its log.
+pub fn start_pod(scene: &Scene, node: &Node) {
+    let script = "echo started; mkdir /tmp/www; echo page >/tmp/www/index.html; httpd -p 8000 -h /tmp/www; touch /tmp/say; tail -f /tmp/say & cat";
+    let main = json!({"name": "main", "image": "lab.local/box:1", "command": ["sh", "-c", script], "stdin": true, "volumeMounts": [{"name": "here", "mountPath": "/here"}]});
+    let spec = json!({"nodeName": node.0, "terminationGracePeriodSeconds": 0, "containers": [main], "volumes": [{"name": "here", "hostPath": {"path": scene.folder}}]});
+    until(|| scene.sh("kubectl get serviceaccount default").run().code, |code| *code == 0);
+    scene.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": node.0}, "spec": spec}));
+    until_has(|| scene.sh(format!("kubectl logs {node} 2>&1")).run().out, "started");
+}
+
+/// Calls `kubectl logs` on each of the scene's pods, again and again.
+pub fn keep_calling(scene: &Scene) -> Load {
+    scene.nodes.iter().for_each(|node| start_pod(scene, node));
+    let calls: Vec<_> =
+        scene.nodes.iter().map(|node| format!("kubectl logs {node} && kubectl exec {node} -- true")).collect();
+    Load::start(scene, &calls.join(" && "))
+}
