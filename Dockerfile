@@ -1,0 +1,12 @@
+FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends nftables
+WORKDIR /source
+COPY . .
+# hack/image decides what the image holds, with Docker and without.
+RUN mkdir /files && tar -xOf "$(hack/image)" layer.tar | tar -x -C /files
+
+FROM scratch
+COPY --from=build /files /
+ENV PATH=/usr/local/bin
+USER 65532:65532
+ENTRYPOINT ["holdfast"]
