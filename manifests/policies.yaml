@@ -73,7 +73,7 @@ metadata:
 spec:
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status, nodes/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status, nodes, nodes/status]}
       - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets/status]}
   matchConditions:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
@@ -108,3 +108,45 @@ metadata:
   name: holdfast-server-status
   labels: {app.kubernetes.io/name: holdfast}
 spec: {policyName: holdfast-server-status, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-specs
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [nodes]}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  variables:
+    - {name: now, expression: "dyn(object.spec)"}
+    - {name: was, expression: "dyn(oldObject.spec)"}
+    - {name: lists, expression: "['tolerations', 'taints']"}
+    - name: ours
+      expression: >-
+        request.resource.resource == 'pods' ? ['node.kubernetes.io/not-ready', 'node.kubernetes.io/unreachable']
+          : ['node.cloudprovider.kubernetes.io/shutdown']
+  validations:
+    - expression: >-
+        request.operation != 'UPDATE' || (
+          variables.now.all(k, k in variables.lists || (k in variables.was && variables.now[k] == variables.was[k])) &&
+          variables.was.all(k, k in variables.lists || k in variables.now) &&
+          variables.lists.all(k,
+            (k in variables.now ? variables.now[k].filter(t, !(t.?key.orValue('') in variables.ours)) : []) ==
+            (k in variables.was ? variables.was[k].filter(t, !(t.?key.orValue('') in variables.ours)) : [])))
+      message: of a spec, Holdfast may change only how long a pod tolerates an offline node, and the shutdown taint
+      reason: Forbidden
+    - expression: >-
+        request.operation != 'DELETE' || !oldObject.status.?conditions.orValue([]).exists(c, c.type == 'Ready' && c.status == 'True')
+      message: Holdfast may not delete a Node that is ready
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-specs
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-specs, validationActions: [Deny]}

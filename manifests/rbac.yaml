@@ -21,8 +21,8 @@ metadata:
   name: holdfast-server
   labels: {app.kubernetes.io/name: holdfast}
 rules:
-  # Create: the pods that pull images. Delete: those, and the pod that is upgraded.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
+  # Create: the pods that pull images. Delete: those, and the pod that is upgraded. Patch: autonomy's tolerations.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   # The upgrade's state.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}

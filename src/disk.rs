@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-/// Leaves either the old content or the new, readable by its owner only. A crash may also leave `PATH.tmp`, which the
-/// next write reuses.
+/// Leaves either the old content or the new, readable by its owner only. A crash may also leave `.NAME.tmp`, which the
+/// next write reuses, and which a kubelet does not take for a static pod.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    let temporary = path.with_added_extension("tmp");
+    let temporary = path.with_file_name(format!(".{}.tmp", path.file_name().unwrap_or_default().display()));
     let write = || {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
         file.write_all(content)?;
@@ -24,7 +24,12 @@ pub fn remove_durably(path: &Path) -> io::Result<()> {
     sync_folder_of(path)
 }
 
-fn sync_folder_of(path: &Path) -> io::Result<()> {
+/// For a removal.
+pub fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+pub fn sync_folder_of(path: &Path) -> io::Result<()> {
     File::open(path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
 }
 

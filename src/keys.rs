@@ -1,5 +1,7 @@
 //! Every name that Holdfast reads from or leaves in a cluster. Users and stored objects depend on them.
 
+use jiff::SignedDuration;
+
 pub const NAMESPACE: &str = "holdfast-system";
 /// The name that kube-apiserver, replicas and agents expect in a server's certificate.
 pub const SERVICE_DNS: &str = "holdfast.holdfast-system.svc";
@@ -8,6 +10,8 @@ pub const GROUP_VERSION: &str = "holdfast.dev/v1";
 /// Keeps a token meant for the tunnel from opening the Kubernetes API, and the other way round.
 pub const TOKEN_AUDIENCE: &str = "holdfast.dev/tunnel";
 
+/// The agent's folder on a node.
+pub const STATE_DIR: &str = "/var/lib/holdfast";
 pub const KUBELET_PORT: u16 = 10250;
 /// One for each replica, under the port record.
 pub const TUNNEL_PORTS: std::ops::RangeInclusive<u16> = 10351..=10550;
@@ -25,6 +29,7 @@ pub mod object {
     pub const API_SERVICE: &str = "v1.holdfast.dev";
     pub const CA_SECRET: &str = "holdfast-ca";
     pub const LEADER_LEASE: &str = "holdfast-leader";
+    pub const CONVERT_LEASE: &str = "holdfast-convert";
     /// What the operator chose.
     pub const SETTINGS: &str = "holdfast-settings";
     /// What agents need in order to dial; the leader writes it.
@@ -38,6 +43,8 @@ pub mod entry {
     pub const TUNNEL_ADDRESS: &str = "tunnel-address";
     /// The address of a server that runs outside the cluster.
     pub const EXTERNAL: &str = "external";
+    /// The names of the nodes that the servers must run on.
+    pub const SERVER_NODES: &str = "server-nodes";
     pub const PORT_RECORD: &str = "port-record";
     pub const CA: &str = "ca.crt";
 }
@@ -66,6 +73,14 @@ pub mod daemon_set {
 pub mod node {
     /// A label.
     pub const EDGE: &str = "openyurt.io/is-edge-worker";
+    /// A label that no kubelet can set. After `convert`, the servers run only on nodes that have it.
+    pub const CLOUD: &str = "node-restriction.kubernetes.io/holdfast-cloud";
+    pub const AUTONOMY: &str = "node.beta.openyurt.io/autonomy";
+    pub const AUTONOMY_DURATION: &str = "node.openyurt.io/autonomy-duration";
+    /// What `convert` did.
+    pub const CONVERTED: &str = "holdfast.dev/converted";
+    /// A taint, as cloud controller managers set it.
+    pub const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
     pub const TIME_ZONE: &str = "holdfast.dev/time-zone";
     pub const SUSPENDED: &str = "holdfast.dev/suspended";
     /// The kubelet's own port, while a tunnel port stands in its place.
@@ -77,6 +92,8 @@ pub mod pod {
     pub const REVISION: &str = "controller-revision-hash";
     /// The label of a pod that exists only to pull the images of the revision in its value.
     pub const PULL: &str = "holdfast.dev/pull";
+    /// Its own eviction times, while its node's autonomy has changed them.
+    pub const OWN_TOLERATIONS: &str = "holdfast.dev/own-tolerations";
     pub const REQUEST: &str = "holdfast.dev/upgrade-request";
     pub const TARGET: &str = "holdfast.dev/upgrade-target";
     /// A condition, named as OpenYurt's clients expect.
@@ -124,11 +141,29 @@ pub fn ports(text: &str) -> Result<std::collections::BTreeSet<u16>, String> {
     items(text).map(port).collect()
 }
 
-/// Reads a duration such as `90s` or `1h30m`, for a flag.
-pub fn duration(text: &str) -> Result<std::time::Duration, String> {
+/// Reads a duration as Go does, such as `1h30m` or `-1.5s`, and with units spelt out too.
+pub fn signed_duration(text: &str) -> Option<SignedDuration> {
     let text = normalize(text);
-    let signed = if text == "0" { Some(jiff::SignedDuration::ZERO) } else { text.parse().ok() };
-    // Far longer would overflow a deadline.
-    let sane = signed.filter(|signed| signed.as_hours() < 2_000_000).and_then(|signed| signed.try_into().ok());
-    sane.ok_or_else(|| "use hours, minutes and seconds, such as 90s or 1h30m".into())
+    let (sign, mut rest) =
+        text.strip_prefix('-').map_or((1, text.strip_prefix('+').unwrap_or(&text)), |rest| (-1, rest));
+    let (mut total, is_number) = (SignedDuration::ZERO, |c: char| c.is_ascii_digit() || c == '.');
+    if rest == "0" {
+        return Some(total);
+    }
+    // jiff wants the units in order, and a fraction only on the last.
+    loop {
+        let unit = rest.find(|c| !is_number(c)).filter(|length| *length > 0)?;
+        let (part, later) = rest.split_at(rest[unit..].find(is_number).map_or(rest.len(), |length| unit + length));
+        (total, rest) = (total.checked_add(format!("0{part}").parse().ok()?)?, later);
+        if rest.is_empty() {
+            // Go's limit, near enough. Far longer would overflow a deadline.
+            return (total.as_hours() < 2_562_048).then(|| total * sign);
+        }
+    }
+}
+
+/// For a flag.
+pub fn duration(text: &str) -> Result<std::time::Duration, String> {
+    let unsigned = signed_duration(text).and_then(|signed| signed.try_into().ok());
+    unsigned.ok_or_else(|| "use hours, minutes and seconds, such as 90s or 1h30m".into())
 }

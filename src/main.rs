@@ -5,6 +5,7 @@
 mod admission;
 mod agent;
 mod api;
+mod cache;
 mod cli;
 mod cluster;
 mod disk;
@@ -14,6 +15,7 @@ mod keys;
 mod node;
 mod nodeport;
 mod pki;
+mod servant;
 mod server;
 mod tunnel;
 mod upgrade;

@@ -31,6 +31,10 @@ pub fn serve(socket: TcpListener, agent: Arc<Agent>) -> std::io::Result<Server> 
             .service(resource("/pods").route(web::get().to(list)))
             .service(resource(orders).route(web::post().to(order)))
             .route("/healthz", web::get().to(async || "ok\n"))
+            .route(
+                "/version",
+                web::get().to(async || format!("{}{}\n", super::VERSION_PREFIX, env!("CARGO_PKG_VERSION"))),
+            )
             .route("/readyz", web::get().to(ready))
             .default_service(web::to(no_such_path))
     };

@@ -9,7 +9,7 @@ mod ports;
 mod uplink;
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -18,19 +18,28 @@ use tracing::info;
 
 use self::outbox::Outbox;
 use self::pods::Pods;
+pub use self::ports::Ports;
+pub use self::uplink::Dialing;
 use self::uplink::Link;
+
+pub const LOCAL_PORT: u16 = 10267;
+/// How the answer to `/version` starts.
+pub const VERSION_PREFIX: &str = "holdfast agent ";
+const PODS: &str = "pods.json";
+const REQUESTS: &str = "requests";
+const INHIBIT: &str = "inhibit";
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    dialing: uplink::Dialing,
+    dialing: Dialing,
     #[command(flatten)]
-    ports: ports::Ports,
+    ports: Ports,
     /// Folder for the last list of pods, undelivered requests and the inhibit folder
-    #[arg(long, value_name = "FOLDER", default_value = "/var/lib/holdfast")]
+    #[arg(long, value_name = "FOLDER", default_value = crate::keys::STATE_DIR)]
     state_dir: PathBuf,
     /// Port of the local API, on 127.0.0.1
-    #[arg(long, default_value_t = 10267)]
+    #[arg(long, default_value_t = LOCAL_PORT)]
     port: u16,
     /// File with the bearer token that the local API demands [default: none is demanded]
     #[arg(long, value_name = "FILE", env = "HOLDFAST_API_TOKEN_FILE")]
@@ -41,20 +50,36 @@ struct Agent {
     pods: Pods,
     outbox: Outbox,
     link: Link,
-    ports: ports::Ports,
+    ports: Ports,
     inhibit_dir: PathBuf,
     api_token_file: Option<PathBuf>,
+}
+
+/// Returns the inhibit folder.
+pub fn prepare_folder(folder: &Path) -> anyhow::Result<PathBuf> {
+    let inhibit = folder.join(INHIBIT);
+    std::fs::create_dir_all(&inhibit).with_context(|| format!("cannot create {}", inhibit.display()))?;
+    Ok(inhibit)
+}
+
+/// Removes the agent's own files, so that a later agent delivers no stale request. Inhibit files are the owner's.
+pub fn clear_folder(folder: &Path) -> anyhow::Result<()> {
+    let removed = [std::fs::remove_file(folder.join(PODS)), std::fs::remove_dir_all(folder.join(REQUESTS))];
+    let _ = std::fs::remove_dir(folder.join(INHIBIT));
+    removed
+        .into_iter()
+        .try_for_each(crate::disk::absent_is_fine)
+        .with_context(|| format!("cannot clear {}", folder.display()))
 }
 
 pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
     // First, so that a second agent on this node fails before it touches the first one's files.
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port));
     let socket = socket.with_context(|| format!("cannot listen on 127.0.0.1:{}", options.port))?;
-    let inhibit_dir = options.state_dir.join("inhibit");
-    std::fs::create_dir_all(&inhibit_dir).with_context(|| format!("cannot create {}", inhibit_dir.display()))?;
+    let inhibit_dir = prepare_folder(&options.state_dir)?;
     let agent = Arc::new(Agent {
-        pods: Pods::open(options.state_dir.join("pods.json")),
-        outbox: Outbox::open(options.state_dir.join("requests"))?,
+        pods: Pods::open(options.state_dir.join(PODS)),
+        outbox: Outbox::open(options.state_dir.join(REQUESTS))?,
         link: Link::default(),
         ports: options.ports,
         inhibit_dir,

@@ -34,7 +34,7 @@ impl Ports {
         }
     }
 
-    async fn dial(&self, wanted: &str) -> anyhow::Result<Socket> {
+    pub async fn dial(&self, wanted: &str) -> anyhow::Result<Socket> {
         let port =
             if wanted == path::KUBELET { self.kubelet_port } else { wanted.parse().context("no port is named")? };
         let is_allowed = port == self.kubelet_port || self.allow_ports.contains(&port);

@@ -17,7 +17,7 @@ use crate::keys;
 use crate::pki::{Roots, TlsFiles, tls};
 use crate::tunnel::link::{self, Incoming, Limits};
 use crate::tunnel::wire::{Hello, path};
-use crate::tunnel::{Address, dial};
+use crate::tunnel::{Address, Socket, dial};
 
 /// A replica's failure does not make the agent unready.
 const READY_GRACE: Duration = Duration::from_secs(15);
@@ -111,39 +111,57 @@ async fn carry(agent: Arc<Agent>, io: dial::Connection, turn: Turn) {
     turn.ending.cancel();
 }
 
+fn read(path: &Path) -> anyhow::Result<String> {
+    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
 impl Dialing {
     async fn connect(&self) -> anyhow::Result<dial::Connection> {
-        let read =
-            |path: &Path| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-        let ca = read(&self.connection_dir.join(keys::entry::CA))?;
+        let (token, tls) = match &self.kubelet_certificate[..] {
+            [] => (Some(read(&self.token_file)?.trim().to_owned()), self.anonymous()?),
+            files => {
+                let pem = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?.join("\n");
+                let files =
+                    TlsFiles { chain: pem.clone(), key: pem, ca: read(&self.connection_dir.join(keys::entry::CA))? };
+                (None, tls::client_of(&files).context("cannot use ca.crt with the kubelet's certificate")?)
+            }
+        };
+        let greet = |socket, address: Address| {
+            let (tls, hello) = (tls.clone(), Hello { token: token.clone(), ..Default::default() });
+            async move {
+                let (io, node) = dial::greet(socket, &address, tls, hello).await?;
+                info!(%address, node, "connected");
+                Ok(io)
+            }
+        };
+        self.at_any_address(greet).await
+    }
+
+    /// A server's time.
+    pub async fn probe(&self) -> anyhow::Result<jiff::Timestamp> {
+        self.at_any_address(async |socket, address| dial::probe(socket, &address, self.anonymous()?).await).await
+    }
+
+    fn anonymous(&self) -> anyhow::Result<rustls::ClientConfig> {
+        let roots = Roots::from_pem(&read(&self.connection_dir.join(keys::entry::CA))?);
+        Ok(tls::trusting_only(&roots.context("cannot use ca.crt")?))
+    }
+
+    async fn at_any_address<T, F>(&self, attempt: impl Fn(Socket, Address) -> F) -> anyhow::Result<T>
+    where
+        F: Future<Output = anyhow::Result<T>>,
+    {
         let mut addresses = self.tunnel_address.clone();
         if addresses.is_empty() {
             addresses = Address::list(&read(&self.connection_dir.join(keys::entry::TUNNEL_ADDRESS))?)
                 .map_err(|cause| anyhow!(cause))?;
         }
         ensure!(!addresses.is_empty(), "no tunnel address is known; give one to holdfast install --tunnel-address");
-        let (token, tls) = match &self.kubelet_certificate[..] {
-            [] => (
-                Some(read(&self.token_file)?.trim().to_owned()),
-                tls::trusting_only(&Roots::from_pem(&ca).context("cannot use ca.crt")?),
-            ),
-            files => {
-                let pem = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?.join("\n");
-                let files = TlsFiles { chain: pem.clone(), key: pem, ca };
-                (None, tls::client_of(&files).context("cannot use ca.crt with the kubelet's certificate")?)
-            }
-        };
-
         fastrand::shuffle(&mut addresses);
         let mut failures = Vec::new();
         for address in addresses {
-            let hello = Hello { token: token.clone(), ..Default::default() };
-            match async { dial::greet(dial::by_environment(&address).await?, &address, tls.clone(), hello).await }.await
-            {
-                Ok((io, node)) => {
-                    info!(%address, node, "connected");
-                    return Ok(io);
-                }
+            match async { attempt(dial::by_environment(&address).await?, address.clone()).await }.await {
+                Ok(done) => return Ok(done),
                 Err(error) => failures.push(format!("{address}: {error:#}")),
             }
         }

@@ -1,6 +1,8 @@
 //! The command line: flags in; tables, progress and an exit code out.
 
+mod autonomy;
 mod completion;
+mod convert;
 mod daemon;
 mod fleet;
 mod kube_flags;
@@ -17,7 +19,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::kube_flags::KubeFlags;
 use crate::upgrade::Verb;
-use crate::{agent, gateway, server};
+use crate::{agent, cache, gateway, servant, server};
 
 /// What was waited for had not happened yet; it may still.
 const TIMED_OUT: u8 = 3;
@@ -38,6 +40,12 @@ enum Command {
     Install(setup::Install),
     /// Remove Holdfast from the cluster
     Uninstall(setup::Uninstall),
+    /// Make the cluster a cloud and edge one, installing Holdfast if need be
+    Convert(convert::Convert),
+    /// Undo what convert did to all nodes or some
+    Revert(convert::Revert),
+    /// Say whether edge nodes keep their pods while offline
+    Autonomy(autonomy::Options),
     /// Show each node's revision and upgrade phase
     Status(status::Options),
     /// Ask for pods to be upgraded
@@ -59,6 +67,11 @@ enum Command {
     Agent(agent::Options),
     /// Run beside a kube-apiserver, and carry its calls to edge nodes
     Gateway(gateway::Options),
+    /// Run between an edge node's kubelet and kube-apiserver, so that the node can reboot while offline
+    Cache(cache::Options),
+    /// Do convert's and revert's work on a node
+    #[command(subcommand)]
+    NodeServant(servant::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -109,6 +122,11 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
             let stop = daemon::start()?;
             gateway::run(options, kube.connect().await?.client, stop).await.map(done)
         }
+        Command::Convert(options) => convert::convert(options, kube.connect().await?.client).await,
+        Command::Revert(options) => convert::revert(options, kube.connect().await?.client).await,
+        Command::Autonomy(options) => autonomy::run(options, kube.connect().await?.client).await.map(done),
+        Command::Cache(options) => cache::run(options, daemon::start()?).await.map(done),
+        Command::NodeServant(command) => servant::run(command).await.map(done),
         Command::Nodes(options) => nodes::run(options, kube.connect().await?.client).await.map(done),
         Command::Agent(options) => agent::run(options, daemon::start()?).await.map(done),
     }

@@ -36,6 +36,20 @@ pub fn note(line: &str) {
     let _ = writeln!(std::io::stderr(), "{}", plain(line));
 }
 
+/// Fails unless the answer is yes. `unattended` is the answer of a script that gives none.
+pub fn confirm(question: &str, unattended: bool) -> anyhow::Result<()> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    let is_unattended = std::io::stdin().read_line(&mut answer)? == 0 && !std::io::stdin().is_terminal();
+    if !std::io::stdin().is_terminal() {
+        eprintln!();
+    }
+    let agreed =
+        if is_unattended { unattended } else { matches!(crate::keys::normalize(&answer).as_str(), "y" | "yes") };
+    anyhow::ensure!(agreed, "nothing was changed; answer y, or pass --yes");
+    Ok(())
+}
+
 pub fn print_as(format: Format, value: &impl Serialize) -> anyhow::Result<()> {
     print(&match format {
         Format::Json => serde_json::to_string_pretty(value)? + "\n",

@@ -1,12 +1,9 @@
 //! `install` and `uninstall`.
 
-use std::io::IsTerminal;
 use std::time::Duration;
 
-use anyhow::ensure;
-
 use super::KubeFlags;
-use super::output::{note, print};
+use super::output::{confirm, note, print};
 use crate::install::{self, Choices};
 use crate::keys::duration;
 
@@ -52,25 +49,12 @@ pub async fn install(options: Install, kube: &KubeFlags) -> anyhow::Result<()> {
 
 pub async fn uninstall(options: Uninstall, kube: &KubeFlags) -> anyhow::Result<()> {
     let client = kube.connect().await?.client;
-    let left = install::uninstall::left_on_delete(&client).await?;
-    for daemon_set in &left {
-        note(&format!("DaemonSet {daemon_set} stays on OnDelete, so nothing will replace its pods"));
-    }
-    if !left.is_empty() && !options.yes && std::io::stdin().is_terminal() {
-        confirm("Uninstall Holdfast?")?;
+    let harm = install::Harm::of_uninstall(&client).await?;
+    harm.lines.iter().for_each(|line| note(line));
+    if !harm.lines.is_empty() && !options.yes {
+        confirm("Uninstall Holdfast?", !harm.evicts)?;
     }
     install::uninstall::uninstall(&client, options.timeout, &note).await?;
     print("Holdfast is uninstalled.\n");
-    Ok(())
-}
-
-pub fn confirm(question: &str) -> anyhow::Result<()> {
-    eprint!("{question} [y/N] ");
-    let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer)?;
-    ensure!(
-        matches!(crate::keys::normalize(&answer).as_str(), "y" | "yes"),
-        "nothing was changed; answer y, or pass --yes"
-    );
     Ok(())
 }

@@ -89,6 +89,11 @@ impl Cache {
         owned
     }
 
+    pub fn pods_on(&self, node: &NodeName) -> Vec<Arc<PodFacts>> {
+        let pods = self.pods.read();
+        pods.look_up(pods.by_node.get(node))
+    }
+
     /// The pull pods that prepare some upgrade.
     pub fn pulls(&self) -> Vec<Arc<PodFacts>> {
         let pods = self.pods.read();
@@ -199,6 +204,7 @@ struct Pods {
     all: HashMap<Uid, Arc<PodFacts>>,
     version: Version,
     by_owner: HashMap<Uid, HashSet<Uid>>,
+    by_node: HashMap<NodeName, HashSet<Uid>>,
     pulls: HashSet<Uid>,
 }
 
@@ -220,6 +226,7 @@ impl Pods {
         if pod.pulls_for.is_some() {
             self.pulls.insert(pod.uid.clone());
         }
+        self.by_node.entry(pod.node.clone()).or_default().insert(pod.uid.clone());
         self.all.insert(pod.uid.clone(), pod);
         true
     }
@@ -227,6 +234,7 @@ impl Pods {
     fn remove(&mut self, uid: &Uid) {
         let Some(pod) = self.all.remove(uid) else { return };
         self.pulls.remove(uid);
+        unindex(&mut self.by_node, &pod.node, uid);
         if let Some(owner) = owner_of(&pod) {
             unindex(&mut self.by_owner, owner, uid);
         }

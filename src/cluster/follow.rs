@@ -41,6 +41,8 @@ where
                 apply(Update::Put(trim(object)));
             }
             Ok(Event::Delete(object)) => apply(Update::Gone(trim(object))),
+            // Routine after a pause; a new list follows.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
             Err(error) => {
                 warn!(resource = %K::plural(&()), %error, "watch failed; retrying");
                 backoff.pause().await;

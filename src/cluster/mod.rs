@@ -9,6 +9,7 @@ mod node;
 mod pod;
 pub mod replicas;
 mod signals;
+mod toleration;
 
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ pub use self::node::NodeFacts;
 pub use self::pod::{ContainerFacts, PodFacts};
 #[cfg(test)]
 pub use self::pod::{Marks, Stall};
+pub use self::toleration::{Grace, OFFLINE_TAINTS, first_toleration, grace};
 
 /// How long the API server may take to start its answer. Without it a silently dead connection hangs a caller.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, ObjectReference};
 
 use super::{NodeName, Uid};
 use crate::keys;
@@ -22,6 +22,11 @@ pub struct NodeFacts {
     pub time_zone: Option<String>,
     /// The annotation that lists the DaemonSets suspended here.
     pub suspended: Option<String>,
+    pub autonomy: Option<String>,
+    pub autonomy_duration: Option<String>,
+    pub provider_id: Option<String>,
+    /// It has the shutdown taint.
+    pub shut_down: bool,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub kubelet_port: u16,
@@ -29,10 +34,19 @@ pub struct NodeFacts {
     pub own_kubelet_port: Option<u16>,
 }
 
+impl NodeFacts {
+    /// For an Event about this node.
+    pub fn reference(&self) -> ObjectReference {
+        let (name, uid) = (Some(self.name.to_string()), Some(self.uid.to_string()));
+        ObjectReference { api_version: Some("v1".into()), kind: Some("Node".into()), name, uid, ..Default::default() }
+    }
+}
+
 impl From<Node> for NodeFacts {
     fn from(node: Node) -> Self {
         let uid = Uid::of(&node.metadata);
         let (meta, status) = (node.metadata, node.status.unwrap_or_default());
+        let spec = node.spec.unwrap_or_default();
         let labels = meta.labels.unwrap_or_default();
         let mut annotations = meta.annotations.unwrap_or_default();
         let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
@@ -53,6 +67,10 @@ impl From<Node> for NodeFacts {
             labels,
             time_zone: annotations.remove(keys::node::TIME_ZONE),
             suspended: annotations.remove(keys::node::SUSPENDED),
+            autonomy: annotations.remove(keys::node::AUTONOMY),
+            autonomy_duration: annotations.remove(keys::node::AUTONOMY_DURATION),
+            provider_id: spec.provider_id.filter(|id| !id.is_empty()),
+            shut_down: spec.taints.iter().flatten().any(|taint| taint.key == keys::node::SHUTDOWN_TAINT),
             internal_ips: ips("InternalIP"),
             external_ips: ips("ExternalIP"),
             kubelet_port: port.unwrap_or(keys::KUBELET_PORT),

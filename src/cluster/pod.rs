@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, ObjectReference, Pod, PodCondition, PodSpec};
 
-use super::{NodeName, Revision, Uid, Version};
+use super::{Grace, NodeName, Revision, Uid, Version, grace};
 use crate::keys;
 
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,9 @@ pub struct PodFacts {
     /// Empty for pods that Holdfast neither upgrades nor made.
     pub containers: Vec<ContainerFacts>,
     pub marks: Marks,
+    /// For each of the taints of an offline node.
+    pub grace: [Grace; 2],
+    pub own_tolerations: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -134,6 +137,8 @@ impl From<&Pod> for PodFacts {
                 target: annotation(keys::pod::TARGET),
                 need_upgrade: condition(pod, keys::pod::NEED_UPGRADE).cloned().map(Box::new),
             },
+            grace: grace(pod.spec.as_ref().and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default()),
+            own_tolerations: annotation(keys::pod::OWN_TOLERATIONS),
             daemon_set,
             pulls_for,
         }

@@ -4,19 +4,25 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 
-pub struct Signals<K>(Mutex<HashMap<K, watch::Sender<()>>>);
+/// A reader of the feed that falls further behind than this is told so.
+const BACKLOG: usize = 1024;
+
+pub struct Signals<K> {
+    senders: Mutex<HashMap<K, watch::Sender<()>>>,
+    feed: broadcast::Sender<Option<K>>,
+}
 
 impl<K> Default for Signals<K> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { senders: Mutex::default(), feed: broadcast::Sender::new(BACKLOG) }
     }
 }
 
 impl<K: Eq + Hash + Clone> Signals<K> {
     pub fn subscribe(&self, key: &K) -> watch::Receiver<()> {
-        let mut senders = self.0.lock();
+        let mut senders = self.senders.lock();
         // Sweeping only when the map would grow keeps the cost per call constant.
         if senders.len() == senders.capacity() {
             senders.retain(|_, sender| !sender.is_closed());
@@ -24,15 +30,22 @@ impl<K: Eq + Hash + Clone> Signals<K> {
         senders.entry(key.clone()).or_default().subscribe()
     }
 
+    /// Each key as it is raised; `None` for all.
+    pub fn feed(&self) -> broadcast::Receiver<Option<K>> {
+        self.feed.subscribe()
+    }
+
     pub fn raise(&self, key: &K) {
-        if let Some(sender) = self.0.lock().get(key) {
+        if let Some(sender) = self.senders.lock().get(key) {
             sender.send_replace(());
         }
+        let _ = self.feed.send(Some(key.clone()));
     }
 
     pub fn raise_all(&self) {
-        for sender in self.0.lock().values() {
+        for sender in self.senders.lock().values() {
             sender.send_replace(());
         }
+        let _ = self.feed.send(None);
     }
 }

@@ -1,5 +1,7 @@
 //! Puts Holdfast into a cluster and takes it out again.
 
+pub mod convert;
+mod harm;
 mod objects;
 mod render;
 mod settings;
@@ -8,12 +10,15 @@ mod wait;
 
 use std::time::Duration;
 
+use anyhow::Context;
 use kube::Client;
 
+pub use self::harm::Harm;
 use self::objects::Object;
 pub use self::settings::Choices;
 use self::settings::Settings;
 use self::wait::Waiter;
+use crate::node::port_record;
 
 /// What `install` would apply, as YAML. Without a cluster it is for a fresh, current one.
 pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Result<String> {
@@ -25,15 +30,43 @@ pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Resu
     Ok(documents.join("---\n"))
 }
 
-async fn restore_ports(client: &Client) -> anyhow::Result<()> {
-    let restored = crate::node::port_record::restore(client).await;
-    restored.map_err(|error| {
-        anyhow::anyhow!("cannot give the kubelets their ports back: {}", crate::cluster::describe(error))
-    })
+/// The objects that an install would create or change.
+async fn pending(client: &Client, settings: &Settings) -> anyhow::Result<Vec<String>> {
+    let mut pending = Vec::new();
+    for object in render::objects(settings)? {
+        pending.extend(object.apply(client, true).await?.map(|_| object.title()));
+    }
+    Ok(pending)
+}
+
+async fn create_namespace(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    Waiter::new(client, timeout, say).until_namespace_is_usable().await?;
+    objects::apply(client, &render::everything()?[..1], say).await
+}
+
+/// Changes only where the servers may run, and does not wait for them.
+async fn place_servers(client: &Client, nodes: String, say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    let settings =
+        Settings::resolve(Some(client), &Choices { server_nodes: Some(nodes), ..Default::default() }).await?;
+    let mut objects = render::objects(&settings)?;
+    objects.retain(|object| ["ConfigMap", "Deployment"].contains(&object.kind()));
+    // The settings last, since they tell a later run whether this is still to do.
+    objects.reverse();
+    objects::apply(client, &objects, say).await
 }
 
 /// Applies the objects, and waits until Holdfast answers. `say` is told of each step.
 pub async fn install(client: &Client, choices: &Choices, timeout: Duration, say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    install_servers(client, choices, timeout, say).await?;
+    Waiter::new(client, timeout, say).until_agents_connect().await
+}
+
+async fn install_servers(
+    client: &Client,
+    choices: &Choices,
+    timeout: Duration,
+    say: &dyn Fn(&str),
+) -> anyhow::Result<()> {
     let settings = Settings::resolve(Some(client), choices).await?;
     let mut waiter = Waiter::new(client, timeout, say);
     waiter.until_namespace_is_usable().await?;
@@ -42,11 +75,11 @@ pub async fn install(client: &Client, choices: &Choices, timeout: Duration, say:
     let (late, early): (Vec<_>, Vec<_>) = render::objects(&settings)?.into_iter().partition(is_late);
     objects::apply(client, &early, say).await?;
     objects::prune(client, render::everything()?, &[&early[..], &late[..]].concat(), say).await?;
-    waiter.until_servers_run(settings.external.is_some()).await?;
+    waiter.until_servers_run(&settings).await?;
     objects::apply(client, &late, say).await?;
     waiter.until_hooks_work().await?;
     if !settings.port_record {
-        restore_ports(client).await?;
+        port_record::restore(client, None).await.context("cannot give the kubelets their ports back")?;
     }
-    waiter.until_agents_connect().await
+    Ok(())
 }

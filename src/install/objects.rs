@@ -19,7 +19,7 @@ impl Object {
         self.0["metadata"]["name"].as_str().unwrap_or_default()
     }
 
-    fn namespace(&self) -> Option<&str> {
+    pub fn namespace(&self) -> Option<&str> {
         self.0["metadata"]["namespace"].as_str()
     }
 
@@ -33,11 +33,32 @@ impl Object {
         format!("{} {namespace}{}", self.kind(), self.name())
     }
 
-    pub fn api(&self, client: &Client) -> Api<DynamicObject> {
+    /// With no discovery, which a broken APIService of anybody's would spoil.
+    pub fn resource(&self) -> ApiResource {
         let api_version = self.0["apiVersion"].as_str().unwrap_or_default();
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-        // No discovery, which a broken APIService of anybody's would spoil.
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, self.kind()));
+        ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, self.kind()))
+    }
+
+    /// `created` or `changed`, unless it is as it should be.
+    pub async fn apply(&self, client: &Client, dry_run: bool) -> anyhow::Result<Option<&'static str>> {
+        let (api, params) =
+            (self.api(client), PatchParams { dry_run, ..PatchParams::apply("holdfast-install").force() });
+        let applying = async {
+            match api.get_opt(self.name()).await? {
+                None if dry_run => Ok(Some("created")),
+                before => {
+                    let after = api.patch(self.name(), &params, &Patch::Apply(&self.0)).await?;
+                    Ok(before
+                        .map_or(Some("created"), |before| (content(before) != content(after)).then_some("changed")))
+                }
+            }
+        };
+        applying.await.map_err(|error| anyhow!("cannot apply {}: {}", self.title(), describe(error)))
+    }
+
+    pub fn api(&self, client: &Client) -> Api<DynamicObject> {
+        let resource = self.resource();
         match self.namespace() {
             Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
             None => Api::all_with(client.clone(), &resource),
@@ -56,24 +77,15 @@ impl Object {
     }
 }
 
+/// Without the status and the version, which others write.
+fn content(mut object: DynamicObject) -> impl PartialEq {
+    object.data.as_object_mut().map(|fields| fields.remove("status"));
+    (object.data, object.metadata.labels)
+}
+
 pub async fn apply(client: &Client, objects: &[Object], say: &dyn Fn(&str)) -> anyhow::Result<()> {
-    let params = PatchParams::apply("holdfast-install").force();
     for object in objects {
-        let api = object.api(client);
-        let applying = async {
-            Ok((api.get_opt(object.name()).await?, api.patch(object.name(), &params, &Patch::Apply(&object.0)).await?))
-        };
-        let (before, after) =
-            applying.await.map_err(|error| anyhow!("cannot apply {}: {}", object.title(), describe(error)))?;
-        // Others write the status, and with it the version.
-        let change = |object: &DynamicObject| {
-            object.metadata.generation.map_or(object.metadata.resource_version.clone(), |n| Some(n.to_string()))
-        };
-        match before {
-            None => say(&format!("created {}", object.title())),
-            Some(before) if change(&before) != change(&after) => say(&format!("changed {}", object.title())),
-            Some(_) => {}
-        }
+        object.apply(client, false).await?.inspect(|change| say(&format!("{change} {}", object.title())));
     }
     Ok(())
 }

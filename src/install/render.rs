@@ -19,6 +19,7 @@ const MANIFESTS: [&str; 8] = [
     include_str!("../../manifests/hooks.yaml"),
 ];
 const PORT_RECORD: &str = include_str!("../../manifests/port-record/webhook.yaml");
+const MACHINES: &str = include_str!("../../manifests/machines/rights.yaml");
 const OWN_CA: &str = include_str!("../../certs/own-ca/server.yaml");
 /// The minor versions of Kubernetes from which these are on by default.
 const MATCH_CONDITIONS: u32 = 28;
@@ -30,7 +31,15 @@ fn parse(yaml: &str) -> anyhow::Result<Vec<Value>> {
 
 /// Every object that any settings can bring, in the order in which to apply them.
 pub fn everything() -> anyhow::Result<Vec<Object>> {
-    Ok(MANIFESTS.into_iter().map(parse).collect::<Result<Vec<_>, _>>()?.into_iter().flatten().map(Object).collect())
+    Ok(MANIFESTS
+        .into_iter()
+        .chain([MACHINES])
+        .map(parse)
+        .collect::<Result<Vec<_>, _>>()?
+        .into_iter()
+        .flatten()
+        .map(Object)
+        .collect())
 }
 
 pub fn objects(settings: &Settings) -> anyhow::Result<Vec<Object>> {
@@ -40,6 +49,7 @@ pub fn objects(settings: &Settings) -> anyhow::Result<Vec<Object>> {
         "Deployment" | "PodDisruptionBudget" => settings.external.is_none(),
         "Service" if object.name() == object::TUNNEL_SERVICE => settings.external.is_none(),
         "DaemonSet" => settings.image.is_some(),
+        _ if object.name() == "holdfast-machines" => !settings.machines.is_empty(),
         _ => true,
     });
     for object in &mut objects {
@@ -76,6 +86,20 @@ fn append(list: &mut Value, item: Value) -> anyhow::Result<()> {
 fn fit_servers(deployment: &mut Value, settings: &Settings) -> anyhow::Result<()> {
     if let Some(replicas) = settings.replicas {
         deployment["spec"]["replicas"] = replicas.into();
+    }
+    let pod = &mut deployment["spec"]["template"]["spec"];
+    if settings.pinned {
+        pod["nodeSelector"][keys::node::CLOUD] = "true".into();
+    }
+    if !settings.server_nodes.is_empty() {
+        let terms =
+            &mut pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
+        // A term can name one node only.
+        let on = |name| json!({"matchExpressions": terms[0]["matchExpressions"], "matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
+        *terms = settings.server_nodes.iter().map(on).collect();
+    }
+    for (name, value) in &settings.machines {
+        append(&mut pod["containers"][0]["env"], json!({"name": name, "value": value}))?;
     }
     if let Some(secret) = &settings.tls_secret {
         let (pod, addition) =

@@ -13,6 +13,8 @@ use crate::tunnel::Address;
 
 const TLS_SECRET: &str = "tls-secret";
 const ALLOW_PORTS: &str = "allow-ports";
+const PINNED: &str = "pinned";
+const MACHINE_SETTINGS: [&str; 3] = ["machine-provider", "machine-id-prefix", "machine-dry-run"];
 const IMAGE: &str = "image";
 /// The minor version assumed when there is no cluster to ask.
 const CURRENT: u32 = 34;
@@ -42,6 +44,21 @@ pub struct Choices {
     /// Record a tunnel port as each edge kubelet's, for a kube-apiserver whose flags cannot be changed
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub port_record: Option<String>,
+    /// The nodes that the servers must run on [default: the cloud nodes]
+    #[arg(long, value_name = "NAMES")]
+    pub server_nodes: Option<String>,
+    /// Delete Nodes whose machine is gone, as told by aws or by the inventory at this URL
+    #[arg(long, value_name = "aws|URL")]
+    pub machine_provider: Option<String>,
+    /// How the providerIDs that the inventory answers for start, such as metal://
+    #[arg(long, value_name = "PREFIX")]
+    pub machine_id_prefix: Option<String>,
+    /// Only say which Nodes would be deleted
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub machine_dry_run: Option<String>,
+    /// Run the servers only on nodes with the cloud label, as `convert` does.
+    #[arg(skip)]
+    pub pin: bool,
 }
 
 pub struct Settings {
@@ -52,6 +69,11 @@ pub struct Settings {
     pub external: Option<Address>,
     pub allow_ports: Option<String>,
     pub port_record: bool,
+    pub tunnel: Vec<Address>,
+    pub pinned: bool,
+    pub server_nodes: Vec<String>,
+    /// The servers' environment for a machine provider; empty without one.
+    pub machines: Vec<(String, String)>,
     /// Kubernetes' minor version.
     pub minor: u32,
     /// The settings ConfigMap's data.
@@ -98,6 +120,14 @@ impl Settings {
             (entry::EXTERNAL, external),
             (ALLOW_PORTS, allow_ports),
             (entry::PORT_RECORD, port_record),
+            (entry::SERVER_NODES, &if choices.pin { Some(String::new()) } else { choices.server_nodes.clone() }),
+            (
+                PINNED,
+                &if choices.pin { Some("true".into()) } else { choices.server_nodes.as_ref().map(|_| String::new()) },
+            ),
+            (MACHINE_SETTINGS[0], &choices.machine_provider),
+            (MACHINE_SETTINGS[1], &choices.machine_id_prefix),
+            (MACHINE_SETTINGS[2], &choices.machine_dry_run),
         ] {
             match choice.as_deref().map(str::trim) {
                 Some("") => drop(entries.remove(key)),
@@ -108,7 +138,7 @@ impl Settings {
         let external = entries.get(entry::EXTERNAL).map(|text| Address::parse(text, 8443)).transpose();
         let external = external.map_err(|cause| anyhow!("--external {cause}"))?;
         let named = Address::list(entries.get(entry::TUNNEL_ADDRESS).map_or("", String::as_str));
-        named.map_err(|cause| anyhow!("--tunnel-address {cause}"))?;
+        let tunnel = named.map_err(|cause| anyhow!("--tunnel-address {cause}"))?;
         let (image, tls_secret) = (entries.get(IMAGE).cloned(), entries.get(TLS_SECRET).cloned());
         ensure!(image.is_some() || external.is_some(), "Holdfast is not installed yet, so name its image with --image");
         ensure!(
@@ -126,6 +156,35 @@ impl Settings {
         );
         let port_record = entries.get(entry::PORT_RECORD).map_or(Some(false), |text| keys::boolean(text));
         let port_record = port_record.context("--port-record must be true or false")?;
-        Ok(Self { image, replicas, tls_secret, external, allow_ports, port_record, minor, entries })
+        let server_nodes: Vec<String> =
+            entries.get(entry::SERVER_NODES).into_iter().flat_map(|names| keys::items(names)).map(Into::into).collect();
+        ensure!(server_nodes.iter().all(|name| keys::is_object_name(name)), "--server-nodes must be names of Nodes");
+        let (pinned, machines) = (entries.contains_key(PINNED), machine_environment(&entries)?);
+        Ok(Self {
+            tunnel,
+            pinned,
+            server_nodes,
+            machines,
+            image,
+            replicas,
+            tls_secret,
+            external,
+            allow_ports,
+            port_record,
+            minor,
+            entries,
+        })
     }
+}
+
+fn machine_environment(entries: &BTreeMap<String, String>) -> anyhow::Result<Vec<(String, String)>> {
+    let [provider, prefix, dry_run] = MACHINE_SETTINGS.map(|key| entries.get(key).cloned());
+    let dry_run =
+        dry_run.map(|text| keys::boolean(&text).context("--machine-dry-run must be true or false")).transpose()?;
+    let Some(name) = &provider else { return Ok(Vec::new()) };
+    crate::node::machines::inventory_of(name, prefix.as_deref())?;
+    let variables = MACHINE_SETTINGS.into_iter().zip([provider, prefix, dry_run.map(|on| on.to_string())]);
+    Ok(variables
+        .filter_map(|(key, value)| Some((format!("HOLDFAST_{}", key.replace('-', "_").to_uppercase()), value?)))
+        .collect())
 }

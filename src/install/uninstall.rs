@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::anyhow;
-use k8s_openapi::api::apps::v1::DaemonSet;
+use anyhow::{Context, anyhow};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
@@ -12,15 +11,7 @@ use super::render;
 use super::wait::Waiter;
 use crate::cluster::{describe, gone_is_fine};
 use crate::keys;
-use crate::upgrade::policy::Policy;
-
-/// The DaemonSets whose pods nothing will replace afterwards.
-pub async fn left_on_delete(client: &Client) -> kube::Result<Vec<String>> {
-    let all = Api::<DaemonSet>::all(client.clone()).list(&ListParams::default()).await?;
-    let left =
-        all.iter().filter(|set| Policy::of(set).manages() && set.namespace().as_deref() != Some(keys::NAMESPACE));
-    Ok(left.map(|set| format!("{}/{}", set.namespace().unwrap_or_default(), set.name_any())).collect())
-}
+use crate::node::{autonomy, port_record};
 
 pub async fn uninstall(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -> anyhow::Result<()> {
     let mut waiter = Waiter::new(client, timeout, say);
@@ -43,7 +34,8 @@ pub async fn uninstall(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -
     crate::upgrade::erase(client)
         .await
         .map_err(|error| anyhow!("cannot remove the upgrade state: {}", describe(error)))?;
-    super::restore_ports(client).await?;
+    port_record::restore(client, None).await.context("cannot give the kubelets their ports back")?;
+    autonomy::restore(client, None).await.context("cannot give pods their eviction times back")?;
     delete(rest).await?;
     waiter
         .until(async |client| {

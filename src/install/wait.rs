@@ -11,8 +11,10 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 
+use super::settings::Settings;
 use crate::cluster::{PodFacts, describe};
 use crate::keys::{self, object};
+use crate::tunnel::Address;
 use crate::upgrade::PodUpgrade;
 
 const POLL: Duration = Duration::from_millis(300);
@@ -57,7 +59,8 @@ impl<'a> Waiter<'a> {
         .await
     }
 
-    pub async fn until_servers_run(&mut self, external: bool) -> anyhow::Result<()> {
+    pub async fn until_servers_run(&mut self, settings: &Settings) -> anyhow::Result<()> {
+        let external = settings.external.is_some();
         if !external {
             self.until(servers_lack).await?;
         }
@@ -65,7 +68,10 @@ impl<'a> Waiter<'a> {
             let published =
                 Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::CONNECTION).await?;
             let hint = if external { "; start `holdfast server` at the external address" } else { "" };
-            Ok(published.is_none().then(|| format!("a server to publish its CA{hint}")))
+            let published = published.and_then(|published| published.data?.remove(keys::entry::TUNNEL_ADDRESS));
+            let is_current = published
+                .is_some_and(|published| settings.tunnel.is_empty() || published == Address::join(&settings.tunnel));
+            Ok((!is_current).then(|| format!("a server to publish its CA and address{hint}")))
         })
         .await
     }

@@ -1,3 +1,5 @@
 //! What Holdfast does to Nodes.
 
+pub mod autonomy;
+pub mod machines;
 pub mod port_record;

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use jiff::SignedDuration;
 use kube::Client;
 use tokio::task::JoinSet;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::cluster::{Cache, leader, replicas};
-use crate::node::port_record;
+use crate::node::{autonomy, machines, port_record};
 use crate::pki::{self, ClusterTrust, Lifetimes};
 use crate::tunnel::{Doorkeeper, Hub, Listener, balance, egress, peers};
 use crate::upgrade::{Desk, rollout};
@@ -70,6 +71,8 @@ pub struct Options {
     node_metrics: bool,
     #[command(flatten)]
     egress: egress::Options,
+    #[command(flatten)]
+    machines: machines::Options,
 }
 
 fn lifetime(text: &str) -> Result<SignedDuration, String> {
@@ -91,6 +94,7 @@ impl Options {
 
 pub async fn run(options: Options, client: Client, stop: CancellationToken) -> anyhow::Result<()> {
     let name = options.name.clone().unwrap_or_else(|| format!("external-{:08x}", fastrand::u32(..)));
+    let reaper = machines::Reaper::new(options.machines.clone())?.map(Arc::new);
     let (https, tunnel) = (options.listen(options.port)?, options.listen(options.tunnel_port)?);
     let health = Arc::new(Health::default());
     let mut tasks = JoinSet::new();
@@ -146,8 +150,10 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
         let (client, hub, max_pulls) = (client.clone(), hub.clone(), options.max_pulls.get());
         move || {
             let publisher = publish::run(client.clone(), credentials.clone(), addresses.clone());
-            futures::future::join(publisher, rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls))
-                .map(drop)
+            let rollouts = rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls);
+            let autonomy = autonomy::run(client.clone(), cache.clone());
+            let machines = OptionFuture::from(reaper.clone().map(|reaper| reaper.run(client.clone(), cache.clone())));
+            futures::future::join4(publisher, rollouts, autonomy, machines).map(drop)
         }
     };
     let mut campaign = tokio::spawn(leader::campaign(client.clone(), name.clone(), stop.clone(), lead));

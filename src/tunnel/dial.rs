@@ -48,17 +48,41 @@ pub async fn greet(
     tls: ClientConfig,
     hello: Hello,
 ) -> anyhow::Result<(Connection, String)> {
+    match exchange(socket, address, tls, hello).await? {
+        (io, Greeting::Welcome { name }) => Ok((io, name)),
+        _ => bail!("the server's greeting is unexpected"),
+    }
+}
+
+/// The server's time, which also shows that it has the right certificate.
+pub async fn probe(socket: Socket, address: &Address, tls: ClientConfig) -> anyhow::Result<jiff::Timestamp> {
+    match exchange(socket, address, tls, Hello { probe: true, ..Default::default() }).await? {
+        (_, Greeting::Time { now }) => Ok(now),
+        _ => bail!("the server's greeting is unexpected"),
+    }
+}
+
+async fn exchange(
+    socket: Socket,
+    address: &Address,
+    tls: ClientConfig,
+    hello: Hello,
+) -> anyhow::Result<(Connection, Greeting)> {
     socket.io.tcp().inspect(|tcp| super::socket::keep_queue_short(tcp));
     // A DNS name is sent as such, for proxies that route by it. An IP address may be a NAT's, which no server knows.
     let name = ServerName::try_from(if address.is_ip() { keys::SERVICE_DNS } else { &address.host }.to_owned())?;
     let hello = Hello { protocol: wire::PROTOCOL, version: env!("CARGO_PKG_VERSION").into(), ..hello };
     let greet = async {
-        let mut io = TlsConnector::from(Arc::new(tls)).connect(name, socket.io).await.context("TLS failed")?;
+        let mut io = secure(socket, name, tls).await?;
         wire::send(&mut io, &hello).await?;
         match wire::receive(&mut io, wire::SMALL).await.context("no greeting")? {
-            Greeting::Welcome { name } => Ok((io, name)),
             Greeting::Refused { reason } => bail!("refused: {reason}"),
+            greeting => Ok((io, greeting)),
         }
     };
     timeout(GREETING_TIMEOUT, greet).await.context("no greeting in time")?
+}
+
+pub async fn secure(socket: Socket, name: ServerName<'static>, tls: ClientConfig) -> anyhow::Result<Connection> {
+    TlsConnector::from(Arc::new(tls)).connect(name, socket.io).await.context("TLS failed")
 }

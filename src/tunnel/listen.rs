@@ -101,6 +101,10 @@ impl Listener {
     }
 
     async fn session(self: Arc<Self>, mut io: Connection, hello: Hello, from: SocketAddr) {
+        if hello.probe {
+            let _ = timeout(HELLO_TIMEOUT, wire::send(&mut io, &Greeting::Time { now: jiff::Timestamp::now() })).await;
+            return;
+        }
         let version = format!("{:.32}", hello.version);
         let chain = io.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let admitted = Box::pin(self.admit(hello, chain)).await;

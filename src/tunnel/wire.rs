@@ -42,6 +42,8 @@ pub struct Hello {
     /// Set by a replica and by a gateway. An agent's node comes from its credential.
     pub replica: bool,
     pub token: Option<String>,
+    /// Asks only for the time, and needs no credential.
+    pub probe: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +52,9 @@ pub enum Greeting {
     /// `name` is whom the server takes the caller for.
     Welcome {
         name: String,
+    },
+    Time {
+        now: Timestamp,
     },
     Refused {
         reason: String,

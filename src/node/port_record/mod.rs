@@ -74,9 +74,10 @@ async fn set(client: &Client, node: &NodeFacts, port: u16, own: Option<u16>) -> 
     Api::<Node>::all(client.clone()).patch_status(node.name.as_str(), &params, &Patch::Merge(patch)).await.map(drop)
 }
 
-/// Gives every Node its kubelet's own port back. An offline kubelet could not do that itself.
-pub async fn restore(client: &Client) -> kube::Result<()> {
-    for node in Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.into_iter().map(NodeFacts::from) {
+/// Gives this Node, or every one, its kubelet's own port back. An offline kubelet could not do that itself.
+pub async fn restore(client: &Client, node: Option<&str>) -> kube::Result<()> {
+    let params = ListParams { field_selector: node.map(|node| format!("metadata.name={node}")), ..Default::default() };
+    for node in Api::<Node>::all(client.clone()).list(&params).await?.into_iter().map(NodeFacts::from) {
         if let Some(own) = node.own_kubelet_port {
             gone_is_fine(set(client, &node, own, None).await)?;
         }

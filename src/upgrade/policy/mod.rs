@@ -184,9 +184,7 @@ fn budget(text: &str) -> Result<Budget, String> {
 }
 
 fn duration(text: &str) -> Result<SignedDuration, String> {
-    let text = normalize(text);
-    let parsed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
-    match parsed {
+    match crate::keys::signed_duration(text) {
         Some(duration) if (SignedDuration::ZERO..=SignedDuration::from_hours(24 * 365)).contains(&duration) => {
             Ok(duration)
         }
