@@ -16,9 +16,7 @@ fn objects(store: &Store, view: &View) -> Option<impl Iterator<Item = Value> + u
 /// Every string may be a name, which also covers the fields of a newer Kubernetes.
 fn collect_names(value: &Value, namespace: &str, names: &mut BTreeSet<(String, String)>) {
     match value {
-        Value::String(text) if crate::keys::is_object_name(text) => {
-            drop(names.insert((namespace.into(), text.clone())))
-        }
+        Value::String(text) if crate::keys::is_object_name(text) => names.extend([(namespace.into(), text.clone())]),
         Value::Array(items) => items.iter().for_each(|item| collect_names(item, namespace, names)),
         Value::Object(fields) => {
             let namespace = value["namespace"].as_str().unwrap_or(namespace);

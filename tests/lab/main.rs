@@ -2,10 +2,13 @@
 
 mod admission;
 mod api;
+mod autonomy;
 mod certificates;
+mod conversion;
 mod harness;
 mod install;
 mod local_api;
+mod machines;
 mod old;
 mod outages;
 mod pulls;

@@ -19,12 +19,15 @@ pub async fn holding<T>(
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
     crate::install::create_namespace(client, patience, say).await?;
-    let lease = LeaseManagerBuilder::new(client.clone(), keys::object::CONVERT_LEASE).with_namespace(keys::NAMESPACE);
-    let lease = lease.with_duration(LEASE_SECONDS).with_grace(GRACE_SECONDS);
+    let build = || {
+        let lease =
+            LeaseManagerBuilder::new(client.clone(), keys::object::CONVERT_LEASE).with_namespace(keys::NAMESPACE);
+        lease.with_duration(LEASE_SECONDS).with_grace(GRACE_SECONDS).build()
+    };
     // Of two runs that create the Lease at once, one fails.
-    let lease = match lease.clone().build().await {
+    let lease = match build().await {
         Ok(lease) => lease,
-        Err(_) => lease.build().await.context("cannot create the lock")?,
+        Err(_) => build().await.context("cannot create the lock")?,
     };
     let mut acquiring = std::pin::pin!(lease.changed());
     let acquired = match timeout(Duration::from_secs(1), &mut acquiring).await {

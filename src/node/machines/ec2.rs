@@ -4,7 +4,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use aws_lc_rs::{digest, hmac};
 use bytes::Bytes;
 use reqsign_aws_v4::{Credential, DefaultCredentialProvider, RequestSigner};
-use reqsign_core::{CryptoProvider, Env, FileRead, HttpSend, Signer};
+use reqsign_core::crypto::CryptoProvider;
+use reqsign_core::{Env, FileRead, HttpSend, Signer};
 use serde::Deserialize;
 
 use super::client::{Http, TIMEOUT};

@@ -111,9 +111,12 @@ impl Node {
 
     /// Undoes what tests do to a node, and waits until it and its agent are well.
     pub(super) fn restore(&self) {
-        let unset = r#"{"metadata":{"labels":{"ring":null},"annotations":{"holdfast.dev/time-zone":null,"holdfast.dev/suspended":null}}}"#;
+        let unset = r#"{"metadata":{"labels":{"ring":null},"annotations":{"holdfast.dev/time-zone":null,"holdfast.dev/suspended":null,"node.beta.openyurt.io/autonomy":null,"node.openyurt.io/autonomy-duration":null}}}"#;
         sh(format!("kubectl patch node {self} -p '{unset}'")).ok();
         until(|| self.is_ready(), |ready| *ready);
+        if !sh(format!("kubectl get node {self} --show-labels")).ok().contains("is-edge-worker=true") {
+            return;
+        }
         until(|| self.agent(), is_ready);
         until(|| self.agent_log(), |log| log.rfind("\"connected\"") > log.rfind("\"disconnected\""));
     }

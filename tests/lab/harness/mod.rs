@@ -81,6 +81,16 @@ pub fn is_ready(object: &Value) -> bool {
         && conditions.any(|c| c["type"] == "Ready" && c["status"] == "True")
 }
 
+/// A Node with no kubelet, until the result is dropped.
+pub fn fake_node(mut node: Value) -> Undo {
+    (node["apiVersion"], node["kind"]) = ("v1".into(), "Node".into());
+    let name = name(&node);
+    sh("kubectl create -f -").stdin(node).ok();
+    Undo(format!(
+        "kubectl delete node {name} --ignore-not-found; kubectl delete pods -A --field-selector spec.nodeName={name} --force"
+    ))
+}
+
 /// Runs a command when dropped, so that a failed test leaves the lab as it found it.
 pub struct Undo(pub String);
 

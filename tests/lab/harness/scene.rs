@@ -109,8 +109,10 @@ impl Drop for Reinstall<'_> {
     fn drop(&mut self) {
         self.0.nodes.iter().for_each(Node::heal);
         let undo = "kubectl -n holdfast-system set env deployment/holdfast-server HOLDFAST_CA_LIFETIME- HOLDFAST_CERTIFICATE_LIFETIME- || true";
-        let again =
-            format!("{undo}; holdfast install --image {} --replicas 2 --tls-secret= --tunnel-address=", image());
+        let again = format!(
+            "{undo}; holdfast install --image {} --replicas 2 --tls-secret= --tunnel-address= --machine-provider=",
+            image()
+        );
         drop(super::Undo(again));
         if !std::thread::panicking() {
             Server::all();
@@ -123,7 +125,7 @@ impl Drop for Scene {
         if std::thread::panicking() {
             let state =
                 "kubectl get pods,pods.holdfast.dev -o wide; kubectl get events | grep -v ClusterDNS | tail -n 12";
-            let logs = "kubectl -n holdfast-system logs -l app.kubernetes.io/component=server --tail 200 | grep -v '\"INFO\"' | tail -n 12";
+            let logs = "kubectl -n holdfast-system logs -l app.kubernetes.io/component=server --tail 200 | grep -v '\"INFO\"' | tail -n 6";
             println!("{}", self.sh(format!("set +e; {state}; {logs}")).run().out);
         }
         self.nodes.iter().for_each(Node::heal);

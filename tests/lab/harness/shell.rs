@@ -99,7 +99,11 @@ impl Shell {
     pub fn spawn(mut self) -> Background {
         let log = NamedTempFile::new().unwrap();
         let out = std::fs::File::options().append(true).open(log.path()).unwrap();
-        Background { child: self.0.stdout(out.try_clone().unwrap()).stderr(out).process_group(0).spawn().unwrap(), log }
+        Background {
+            child: self.0.stdout(out.try_clone().unwrap()).stderr(out).process_group(0).spawn().unwrap(),
+            log,
+            started: std::time::Instant::now(),
+        }
     }
 }
 
@@ -124,11 +128,16 @@ impl Reply {
 pub struct Background {
     child: Child,
     log: NamedTempFile,
+    started: std::time::Instant,
 }
 
 impl Background {
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into()
+    }
+
+    pub fn age(&self) -> std::time::Duration {
+        self.started.elapsed()
     }
 
     pub fn signal(&self, signal: &str) {

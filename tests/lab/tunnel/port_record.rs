@@ -1,7 +1,7 @@
 //! A kube-apiserver with no egress selector.
 
 use super::rig::{self, start_pod};
-use super::routing::as_node;
+use super::routing::{as_node, create_node};
 use crate::harness::*;
 use crate::trust::agent;
 
@@ -28,7 +28,7 @@ fn recorded_port_reaches_the_kubelet_holds_against_it_and_is_given_back() {
     let node = &scene.nodes[0];
     let _restore = Undo(format!("lab apiserver {}; {}", rig::egress_flag(), rig::install()));
     sh("lab apiserver; holdfast install --port-record").ok();
-    let mut gateway = sh("exec holdfast gateway --kubeconfig holdfast-gateway.conf --port-record").spawn();
+    let mut gateway = sh("exec holdfast gateway --kubeconfig holdfast-gateway.kubeconfig --port-record").spawn();
     let first = until(claims, |claims| claims.len() == 3);
     assert_eq!(first.iter().map(|(port, _)| port.as_str()).collect::<Vec<_>>(), ["10351", "10352", "10353"]);
     scene.nodes.iter().for_each(until_recorded);
@@ -56,11 +56,7 @@ fn recorded_port_reaches_the_kubelet_holds_against_it_and_is_given_back() {
         Server::all().iter().map(|server| server.log().matches("its Node does not exist yet").count()).sum::<usize>()
     };
     until(complaints, |count| *count > 0);
-    let late = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "latecomer", "labels": {"openyurt.io/is-edge-worker": "true"}}});
-    sh("kubectl create -f -").stdin(late).ok();
-    let remove = Undo(
-        "kubectl delete node latecomer; kubectl delete pods -A --field-selector spec.nodeName=latecomer --force".into(),
-    );
+    let remove = create_node("latecomer", &[]);
     until_has(|| port("latecomer"), "1035");
     assert!(complaints() <= 3);
     drop((early, remove));

@@ -46,12 +46,8 @@ pub fn install() -> String {
 
 /// Runs the shipped static pod on the worker, after further edits by sed.
 pub fn run_gateway_pod(edits: &str) {
-    let (kubeconfig, image) = ("s|path: /etc/kubernetes/|path: $PWD/|", image());
-    let manifest = "worker-1/etc-kubernetes/manifests/gateway.yaml";
-    sh(format!(
-        "sed \"{kubeconfig}; s|image: holdfast|image: {image}|; {edits}\" $ROOT/manifests/gateway/pod.yaml >{manifest}"
-    ))
-    .ok();
+    let (image, manifest) = (image(), "worker-1/etc-kubernetes/manifests/gateway.yaml");
+    sh(format!("sed \"s|image: holdfast|image: {image}|; {edits}\" $ROOT/manifests/gateway/pod.yaml >{manifest}")).ok();
 }
 
 fn set_up() {
@@ -63,7 +59,7 @@ fn set_up() {
     std::thread::spawn(follow_endpoints);
 
     sh("lab user holdfast-gateway /CN=holdfast:gateway
-        kubectl config view --kubeconfig holdfast-gateway.kubeconfig --flatten >holdfast-gateway.conf")
+        kubectl config view --kubeconfig holdfast-gateway.kubeconfig --flatten >worker-1/etc-kubernetes/holdfast-gateway.conf")
     .ok();
     run_gateway_pod("");
     until_has(gateway_metrics, "holdfast_tasks");

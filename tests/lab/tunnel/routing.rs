@@ -1,17 +1,15 @@
 //! Addresses that are shared, or stolen.
 
-use super::rig::{self, ping, socket, start_pod, until_reached};
+use super::rig::{self, ping, socket, start_pod};
 use super::wire::{self, connect};
 use crate::harness::*;
 use crate::trust::agent;
 
-/// A Node with no kubelet.
-fn create_node(name: &str, addresses: &[String]) -> Undo {
+pub fn create_node(name: &str, addresses: &[String]) -> Undo {
     let addresses: Vec<_> = addresses.iter().map(|address| json!({"type": "InternalIP", "address": address})).collect();
-    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"openyurt.io/is-edge-worker": "true"}}, "status": {"addresses": addresses}});
-    sh("kubectl create -f -").stdin(node).ok();
-    let its_pods = format!("kubectl delete pods -A --field-selector spec.nodeName={name} --force");
-    Undo(format!("kubectl delete node {name} --ignore-not-found; {its_pods}"))
+    fake_node(
+        json!({"metadata": {"name": name, "labels": {"openyurt.io/is-edge-worker": "true"}}, "status": {"addresses": addresses}}),
+    )
 }
 
 /// The flags of an agent that runs outside a pod as the node `name`.
@@ -34,7 +32,6 @@ fn nodes_that_share_an_address_are_refused_by_it_and_reached_by_name() {
 
     sh(format!("LAB_ADDRESS_TYPES=Hostname lab apiserver {}", rig::egress_flag())).ok();
     for node in twins.iter().chain([&rig::worker()]) {
-        until_reached(node);
         start_pod(&scene, node);
         assert_eq!(scene.sh(format!("kubectl exec {node} -- hostname")).ok(), node.0);
     }
