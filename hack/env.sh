@@ -46,3 +46,9 @@ refuse_running_lab() {
     exit 1
   }
 }
+
+# Prints the comment at the top of the script.
+usage() {
+  sed -n '2,/^set /s/^# \{0,1\}//p' "$0" >&2
+  exit 2
+}

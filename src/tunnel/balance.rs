@@ -34,11 +34,9 @@ static MOVES: LazyLock<IntCounter> = LazyLock::new(|| {
 fn excess(own: usize, others: &[usize]) -> usize {
     let fair = (own + others.iter().sum::<usize>()).div_ceil(others.len() + 1);
     let least = others.iter().copied().min().unwrap_or(own);
-    if own < least + 2 || (own <= fair + fair / 10 && least + fair / 5 >= fair) {
-        0
-    } else {
-        (own - fair.min(own)).max(1)
-    }
+    let is_fullest = others.iter().all(|other| *other <= own);
+    let is_uneven = own > fair + fair / 10 || (is_fullest && least + fair / 5 < fair);
+    if is_uneven && own >= least + 2 { own.saturating_sub(fair).max(1) } else { 0 }
 }
 
 async fn ask_to_move(hub: &Hub, nodes: &[NodeName]) {

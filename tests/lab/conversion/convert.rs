@@ -68,7 +68,7 @@ fn convert_revert_and_convert_finish_after_a_kill_at_each_step() {
     let versions = || {
         (
             marks(),
-            sh("kubectl -n holdfast-system get configmaps,lease/holdfast-convert -o jsonpath={..resourceVersion}").ok(),
+            sh("kubectl -n holdfast-system get configmap/holdfast-settings lease/holdfast-convert -o jsonpath={..resourceVersion}").ok(),
         )
     };
     let before = versions();

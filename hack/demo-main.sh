@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# The steps of hack/demo, which sources this.
+
+step "Installing Holdfast"
+show kubectl label node edge-1 edge-2 openyurt.io/is-edge-worker=true
+show holdfast install --image lab.local/holdfast:demo 2> >(grep -v '^created' >&2)
+show holdfast nodes
+
+step "A renamed port keeps its NodePort"
+node_port() { kubectl get service web -o 'jsonpath={.spec.ports[0].nodePort}'; }
+show kubectl create service nodeport web --tcp 80
+before=$(node_port)
+show kubectl patch service web --type merge -p '{"spec":{"ports":[{"name":"http","port":80}]}}'
+expect "the NodePort is still $before" "$(node_port)" "$before"
+
+step "A bad annotation is refused"
+show kubectl apply -f "$ROOT/docs/till.yaml"
+refusal=$(show kubectl annotate --overwrite daemonset till apps.openyurt.io/upgrade-strategy=immediate 2>&1) || true
+echo "$refusal"
+expect "the refusal names the cure" "$refusal" 'use "ota" or "auto"'
+
+step "One edge pod is upgraded, and its neighbour stays"
+await box:1 running edge-1
+await box:1 running edge-2
+neighbour=$(till edge-2 .metadata.uid)
+show kubectl set image daemonset/till main=lab.local/box:3
+await Available kubectl get pods.holdfast.dev
+show kubectl get pods.holdfast.dev
+show kubectl create --raw "/apis/holdfast.dev/v1/namespaces/default/pods/$(till edge-1 .metadata.name)/upgrade" -f /dev/null |
+  cut -c1-160
+await box:3 running edge-1
+show kubectl get pods.holdfast.dev
+expect "edge-2 has the same pod" "$(till edge-2 .metadata.uid)" "$neighbour"
+
+step "kubectl logs reaches the node through the tunnel"
+show kubectl logs "$(till edge-1 .metadata.name)"
+expect "the log is the new version's" "$(kubectl logs "$(till edge-1 .metadata.name)")" "version 3"
+
+step "A node that is cut off does not block a rollout"
+show lab cut edge-2
+await NotReady kubectl get node edge-2
+show kubectl set image daemonset/till main=lab.local/box:2
+show kubectl annotate --overwrite daemonset till apps.openyurt.io/upgrade-strategy=auto
+await box:2 running edge-1
+show holdfast rollout status till --timeout 2m
+show holdfast status till
+expect "edge-2 has the same pod" "$(till edge-2 .metadata.uid)" "$neighbour"
+show lab heal edge-2
+show holdfast rollout status till --all-nodes --timeout 2m
+expect "edge-2 was upgraded on its return" "$(running edge-2)" box:2
+
+step "Metrics"
+scrape=
+for pod in $(kubectl -n holdfast-system get pods -l app.kubernetes.io/component=server -o 'jsonpath={.items[*].metadata.name}'); do
+  path=/api/v1/namespaces/holdfast-system/pods/$pod:8080/proxy/metrics
+  scrape+=$(show kubectl get --raw "$path" | grep -E '^\$|^holdfast_(admission_node|upgrade_repl|tunnel_sess|leader)')$'\n'
+done
+printf %s "$scrape"
+expect "the kept port was counted" "$scrape" "holdfast_admission_node_ports_kept_total 1"

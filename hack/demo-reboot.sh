@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# The steps of hack/demo --offline-reboot, which sources this.
+
+step "Converting the cluster; only edge-1 gets the cache"
+show holdfast convert --yes --image lab.local/holdfast:demo --cloud-nodes worker-1 | grep -v '^created'
+show holdfast convert --yes --edge-nodes edge-1 --offline-reboot
+
+step "Starting a DaemonSet, and a Deployment with a ConfigMap, a Secret and a token on each edge node"
+show kubectl apply -f "$ROOT/docs/till.yaml" -f "$ROOT/docs/shop.yaml"
+show kubectl rollout status deployment/shop --timeout 2m
+await box:1 running edge-1
+await box:1 running edge-2
+
+# By each kubelet's own account, since kube-apiserver will hear from neither.
+pods_on() { # NUMBER
+  lab in "edge-$1" curl -sS -m 5 --noproxy '*' --cacert "$LAB_DIR/pki/ca.crt" --cert "$LAB_DIR/pki/admin.crt" \
+    --key "$LAB_DIR/pki/admin.key" "https://10.77.0.1$1:10250/runningpods/" |
+    { grep -oE '"containers":\[\{"name":"[a-z]+"' || true; } | cut -d'"' -f6 | sort | paste -sd' ' | sed 's/.*/[&]/'
+}
+local_api() { lab in edge-1 curl -sS --noproxy '*' http://127.0.0.1:10267/pods; }
+
+step "The link fails, and then the power"
+for node in edge-2 edge-1; do
+  show lab cut $node
+  show lab reboot $node
+done
+await "[agent cache main shop]" pods_on 1
+echo "containers on edge-1: $(pods_on 1)"
+await '"name":"shop-' local_api
+expect "the agent, the DaemonSet's pod and the Deployment's run again" "$(pods_on 1)" "[agent cache main shop]"
+expect "GET /pods answers" "$(local_api)" '"kind":"PodList"'
+expect "without the cache, edge-2 runs nothing" "$(pods_on 2)" "[]"
+
+step "The link returns"
+show lab heal edge-1
+show lab heal edge-2
+await "[agent main shop]" pods_on 2
+show kubectl wait --for condition=Ready node/edge-1 node/edge-2 --timeout 2m
