@@ -11,11 +11,12 @@ show kubectl rollout status deployment/shop --timeout 2m
 await box:1 running edge-1
 await box:1 running edge-2
 
-# By each kubelet's own account, since kube-apiserver will hear from neither.
+# By the runtime's account, since kube-apiserver will hear from neither node.
 pods_on() { # NUMBER
-  lab in "edge-$1" curl -sS -m 5 --noproxy '*' --cacert "$LAB_DIR/pki/ca.crt" --cert "$LAB_DIR/pki/admin.crt" \
-    --key "$LAB_DIR/pki/admin.key" "https://10.77.0.1$1:10250/runningpods/" |
-    { grep -oE '"containers":\[\{"name":"[a-z]+"' || true; } | cut -d'"' -f6 | sort | paste -sd' ' | sed 's/.*/[&]/'
+  local ctr=(as_root ctr -a "$LAB_DIR/edge-$1/containerd.sock" -n k8s.io) task
+  for task in $("${ctr[@]}" tasks list -q); do
+    "${ctr[@]}" containers info "$task" | grep -F '"io.kubernetes.container.name"' | cut -d'"' -f4 || true
+  done | sort | paste -sd' ' | sed 's/.*/[&]/'
 }
 local_api() { lab in edge-1 curl -sS --noproxy '*' http://127.0.0.1:10267/pods; }
 

@@ -67,7 +67,7 @@ pub async fn hand_over(Options { setup, guard_image }: Options, install: bool) -
         .with_context(|| format!("cannot create {FOLDER}"))?;
     let environment =
         std::env::vars().filter(|(name, _)| ["https_proxy", "no_proxy"].contains(&&*name.to_lowercase())).collect();
-    let (id, manifest, started) = (format!("{:016x}", fastrand::u64(..)), pods::guard_path(&setup), Instant::now());
+    let (id, manifest, started) = (format!("{:08x}", fastrand::u32(..)), pods::guard_path(&setup), Instant::now());
     save(CHANGE, &Change { id: id.clone(), setup, install, environment, attempts: 0 })?;
     setup::write(&manifest, &pods::guard(&guard_image, &id).to_string())
         .context("is that the kubelet's static pod folder?")?;
@@ -86,9 +86,9 @@ pub async fn hand_over(Options { setup, guard_image }: Options, install: bool) -
     }
 }
 
-pub async fn take_over() -> anyhow::Result<()> {
+pub async fn take_over(id: &str) -> anyhow::Result<()> {
     let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    if let Some(mut change) = load::<Change>(CHANGE) {
+    if let Some(mut change) = load::<Change>(CHANGE).filter(|change| change.id == id) {
         if load::<Outcome>(OUTCOME).is_none_or(|outcome| outcome.id != change.id) {
             change.attempts += 1;
             // On a full disk the original must still come back.

@@ -23,6 +23,8 @@ const SWITCHED: &str = "switched.json";
 const PROVEN: &str = "proven.json";
 /// Far less than pods tolerate on a node that is not ready.
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+/// A kubelet that has only just started takes two minutes to stop a static pod whose manifest goes.
+const SETTLE: Duration = Duration::from_secs(4);
 /// A change that kills its guard again and again is given up.
 const MAX_ATTEMPTS: u32 = 2;
 
@@ -142,6 +144,7 @@ async fn restart(setup: &CacheSetup) -> anyhow::Result<()> {
     let failed = || format!("{:?} failed", setup.restart);
     let status = timeout(LONGEST_SILENCE, command.status()).await.with_context(failed)?.with_context(failed)?;
     ensure!(status.success(), "{}: {:.300}", failed(), std::fs::read_to_string(&log).unwrap_or_default().trim());
+    sleep(SETTLE).await;
     Ok(())
 }
 

@@ -43,7 +43,10 @@ pub enum Command {
     /// Point the kubelet back at kube-apiserver, and remove the cache
     RemoveCache(change::Options),
     /// Carry out one of those two changes, as a static pod
-    Guard,
+    Guard {
+        /// The change's ID
+        change: String,
+    },
 }
 
 pub async fn run(command: Command) -> anyhow::Result<()> {
@@ -56,9 +59,9 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::CleanUp { state_dir } => crate::agent::clear_folder(&state_dir),
         Command::InstallCache(options) => change::hand_over(enter_host().map(|()| options)?, true).await,
         Command::RemoveCache(options) => change::hand_over(enter_host().map(|()| options)?, false).await,
-        Command::Guard => {
+        Command::Guard { change } => {
             enter_host()?;
-            change::take_over().await
+            change::take_over(&change).await
         }
     }
 }

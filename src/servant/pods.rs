@@ -55,8 +55,11 @@ fn pod(component: &str, mut container: Value, mounts: &[(&Path, &Path, bool)]) -
 }
 
 pub fn guard(image: &str, change: &str) -> Value {
-    let container = json!({"image": image, "args": ["node-servant", "guard"], "env": [{"name": "CHANGE", "value": change}], "securityContext": {"privileged": true}});
+    let container =
+        json!({"image": image, "args": ["node-servant", "guard", change], "securityContext": {"privileged": true}});
     let mut pod = pod("guard", container, &[(Path::new("/"), Path::new(HOST_ROOT), false)]);
+    // A kubelet starts no static pod while one of the same name is still stopping, which can take it minutes.
+    pod["metadata"]["name"] = format!("holdfast-guard-{change}").into();
     // systemd takes orders only from its own PID namespace.
     pod["spec"]["hostPID"] = true.into();
     pod

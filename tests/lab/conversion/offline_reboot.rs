@@ -40,10 +40,9 @@ fn shell_of(node: &Node, name: &str) -> String {
     node.pid_of(&format!("runs-{name}-on-"))
 }
 
-/// What the node's kubelet runs, by its own account.
+/// The pods that have a process there. Offline, the kubelet can authorise nobody to ask it.
 fn running(node: &Node) -> String {
-    let admin = "--cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key";
-    node.sh(&format!("curl -s -m 5 {admin} https://{}:10250/runningpods/", node.ip())).run().out
+    sh(format!("for pid in $(lab pids {node}); do grep -az ^HOSTNAME= /proc/$pid/environ || true; done")).run().out
 }
 
 fn tasks(node: &Node) -> usize {
