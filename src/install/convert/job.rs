@@ -64,7 +64,7 @@ impl Servant<'_> {
         loop {
             sleep(POLL).await;
             let pod = Api::<Pod>::namespaced(self.client.clone(), NAMESPACE).list(&selector).await?.items.pop();
-            let state = json!(pod)["status"]["containerStatuses"][0]["state"].take();
+            let state = json!(pod).pointer("/status/containerStatuses/0/state").cloned().unwrap_or_default();
             let stall = pod.as_ref().and_then(PodFacts::stall_of);
             match (state["terminated"]["exitCode"].as_i64(), state["terminated"]["message"].as_str(), stall) {
                 (Some(0), ..) => return Ok(()),
