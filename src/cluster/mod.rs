@@ -84,13 +84,33 @@ impl Backoff {
         self.pauses = self.shape.build();
     }
 
+    fn next(&mut self) -> Duration {
+        self.pauses.next().unwrap_or(self.longest)
+    }
+
     pub async fn pause(&mut self) {
-        tokio::time::sleep(self.pauses.next().unwrap_or(self.longest)).await;
+        tokio::time::sleep(self.next()).await;
     }
 }
 
 impl Default for Backoff {
     fn default() -> Self {
         Self::new(Duration::from_millis(200), Duration::from_secs(6))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_differ_between_callers_and_stay_within_their_bounds() {
+        let (first, longest) = (Duration::from_millis(200), Duration::from_secs(8));
+        let mut fleet: Vec<_> = (0..100).map(|_| Backoff::new(first, longest)).collect();
+        for round in 0..30 {
+            let pauses: std::collections::BTreeSet<_> = fleet.iter_mut().map(Backoff::next).collect();
+            let most = if round == 0 { first * 2 } else { longest };
+            assert!(pauses.len() > 90 && pauses.iter().all(|pause| (first..=most).contains(pause)), "{pauses:?}");
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{anyhow, ensure};
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
@@ -132,7 +132,14 @@ impl Reversion {
             reverting.buffer_unordered(self.pace.parallel).collect::<()>().await;
             Ok(())
         };
-        lock::holding(client, self.pace.timeout, &|line| observer.say(line), work).await
+        // After an uninstall, the namespace is there for the lock and the Jobs alone.
+        let namespaces = Api::<Namespace>::all(client.clone());
+        let is_borrowed = namespaces.get_metadata_opt(NAMESPACE).await?.is_none();
+        let result = lock::holding(client, self.pace.timeout, &|line| observer.say(line), work).await;
+        if is_borrowed && Settings::resolve(Some(client), &Default::default()).await.is_err() {
+            namespaces.delete(NAMESPACE, &Default::default()).await?;
+        }
+        result
     }
 
     async fn revert(
