@@ -11,13 +11,16 @@ mod wait;
 use std::time::Duration;
 
 use anyhow::Context;
-use kube::Client;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::PostParams;
+use kube::{Api, Client};
 
 pub use self::harm::Harm;
 use self::objects::Object;
 pub use self::settings::Choices;
 use self::settings::Settings;
 use self::wait::Waiter;
+use crate::keys;
 use crate::node::port_record;
 
 /// What `install` would apply, as YAML. Without a cluster it is for a fresh, current one.
@@ -61,6 +64,21 @@ pub async fn install(client: &Client, choices: &Choices, timeout: Duration, say:
     Waiter::new(client, timeout, say).until_agents_connect().await
 }
 
+/// Creates the APIService with its `caBundle`, in the servers' name, since kube-apiserver logs errors about one that
+/// gets it a moment later.
+async fn register(client: &Client, api_service: &Object, say: &dyn Fn(&str)) -> anyhow::Result<()> {
+    let connection =
+        Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get(keys::object::CONNECTION).await?;
+    let bundle = connection.data.and_then(|mut data| data.remove(keys::entry::CA)).unwrap_or_default();
+    let mut object = api_service.0.clone();
+    object["spec"]["caBundle"] = serde_json::json!(k8s_openapi::ByteString(bundle.into()));
+    let params = PostParams { field_manager: Some("holdfast".into()), ..Default::default() };
+    match api_service.api(client).create(&params, &serde_json::from_value(object)?).await {
+        Err(error) if crate::cluster::refusal_code(&error) == Some(409) => Ok(()),
+        created => Ok(created.map(|_| say(&format!("created {}", api_service.title())))?),
+    }
+}
+
 async fn install_servers(
     client: &Client,
     choices: &Choices,
@@ -76,6 +94,9 @@ async fn install_servers(
     objects::apply(client, &early, say).await?;
     objects::prune(client, render::everything()?, &[&early[..], &late[..]].concat(), say).await?;
     waiter.until_servers_run(&settings).await?;
+    if let Some(api_service) = late.iter().find(|object| object.kind() == "APIService") {
+        register(client, api_service, say).await.context("cannot create the APIService")?;
+    }
     objects::apply(client, &late, say).await?;
     waiter.until_hooks_work().await?;
     if !settings.port_record {

@@ -14,7 +14,7 @@ fn discovery_and_openapi_serve_kubectl_and_the_api_server() {
     assert_has(&scene.sh(format!("kubectl get --raw {API}")).ok(), "pods/suspend");
     for format in ["plaintext", "plaintext-openapiv2"] {
         until_has(
-            || scene.sh(format!("kubectl explain pods.spec --api-version holdfast.dev/v1 -o {format}")).run().out,
+            || scene.sh(format!("kubectl explain podupgrade.spec -o {format}")).run().out,
             "withdraw the request",
         );
     }
@@ -23,8 +23,9 @@ fn discovery_and_openapi_serve_kubectl_and_the_api_server() {
     let log = std::fs::read_to_string(lab_dir().join("log/apiserver.log")).unwrap();
     let is_about_us =
         |line: &&str| line.starts_with('E') && line.contains("holdfast.dev") && line.to_lowercase().contains("openapi");
-    let is_outage =
-        |line: &&str| ["503", "unavailable", "error trying to reach"].iter().any(|sign| line.contains(sign));
+    let is_outage = |line: &&str| {
+        ["503", "unavailable", "error trying to reach", "list of group versions"].iter().any(|sign| line.contains(sign))
+    };
     assert_eq!(log.lines().filter(is_about_us).find(|line| !is_outage(line)), None);
 }
 

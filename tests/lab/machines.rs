@@ -110,7 +110,7 @@ fn ec2_decides_by_instance_id_or_private_name_and_a_wrong_account_stops_it() {
         sh("MOTO_EC2_LOAD_DEFAULT_AMIS=false exec $LAB_TOOLS/moto/bin/moto_server -H 127.0.0.1 -p 25000").spawn();
     let ec2 = |call: &str| {
         sh(format!(
-            "curl -sSf --aws-sigv4 aws:amz:eu-west-1:ec2 -u a:b {endpoint} -d 'Version=2016-11-15&Action={call}'"
+            "curl -sSf --aws-sigv4 aws:amz:us-east-1:ec2 -u a:b {endpoint} -d 'Version=2016-11-15&Action={call}'"
         ))
     };
     sh("kubectl -n holdfast-system scale deployment holdfast-server --replicas 0").ok();
@@ -122,7 +122,7 @@ fn ec2_decides_by_instance_id_or_private_name_and_a_wrong_account_stops_it() {
     });
     ec2(&format!("TerminateInstances&InstanceId.1={}&InstanceId.2={}", terminated[0], nameless[0])).ok();
     ec2(&format!("StopInstances&InstanceId.1={}", stopped[0])).ok();
-    let id = |instance: &str| format!("aws:///eu-west-1a/{instance}");
+    let id = |instance: &str| format!("aws:///us-east-1a/{instance}");
     let unknown = id("i-0123456789abcdef0");
     let _nodes = [
         node("terminated", &id(&terminated[0])),
@@ -135,7 +135,7 @@ fn ec2_decides_by_instance_id_or_private_name_and_a_wrong_account_stops_it() {
     // Outside the cluster, since the stand-in for EC2 listens on loopback only.
     scene.sh("printf '[default]\\naws_access_key_id=a\\naws_secret_access_key=b\\n' >$HERE/credentials").ok();
     let aws = format!(
-        "AWS_EC2_METADATA_DISABLED=true AWS_REGION=eu-west-1 AWS_ENDPOINT_URL={endpoint} AWS_SHARED_CREDENTIALS_FILE=$HERE/credentials"
+        "AWS_EC2_METADATA_DISABLED=true AWS_REGION=us-east-1 AWS_ENDPOINT_URL={endpoint} AWS_SHARED_CREDENTIALS_FILE=$HERE/credentials"
     );
     let flags = "--bind 127.0.0.1 --port 0 --tunnel-port 0 --metrics-port 0 --drain 0 --machine-provider aws";
     let mut server = scene
