@@ -81,7 +81,8 @@ fn inventory_decides_and_only_a_definite_gone_deletes() {
     assert!(exists("gone") && !is_tainted("stopped"));
     sh(format!("kubectl delete node worker-1 --dry-run=server {account}"))
         .fails_with("may not delete a Node that is ready");
-    sh(format!("kubectl cordon worker-1 --dry-run=server {account}")).fails_with("of a spec, Holdfast may change only");
+    sh(format!("kubectl taint node worker-1 a=b:NoExecute --dry-run=server {account}"))
+        .fails_with("of a spec, Holdfast may change only");
 
     sh("holdfast install --machine-dry-run=false").ok();
     until(|| exists("gone") || exists("by-name") || !is_tainted("stopped"), |pending| !pending);

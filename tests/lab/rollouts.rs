@@ -21,11 +21,10 @@ fn offline_node_blocks_nothing_keeps_its_pod_and_is_upgraded_on_return() {
 #[test]
 fn release_that_crashes_stops_at_the_first_batch_and_an_undo_repairs_it() {
     let scene = Scene::with_nodes(2);
-    let (set, [first, second]) = (Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"})), &scene.nodes[..]) else {
-        unreachable!()
-    };
-    let spared = set.pod_name(second);
+    let set = Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"}));
     set.patch(json!({"containers": [{"name": "main", "image": "lab.local/box:2", "command": ["sh", "-c", "sleep 1; exit 1"]}]}));
+    let (first, second) = set.until_first_turn();
+    let spared = set.until_runs(second, "box:1");
     assert_has(&scene.sh("holdfast rollout status till --timeout 2m").exits(1), "Halted");
     until_has(|| scene.events("RolloutHalted"), &format!("on node {first}"));
     let halted = format!(r#"holdfast_rollout_halted{{daemonset="till",namespace="{}"}}"#, scene.namespace);
@@ -42,12 +41,11 @@ fn release_that_crashes_stops_at_the_first_batch_and_an_undo_repairs_it() {
 #[test]
 fn release_that_kills_the_network_stops_at_the_first_batch() {
     let scene = Scene::with_nodes(2);
-    let (set, [first, second]) = (Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"})), &scene.nodes[..]) else {
-        unreachable!()
-    };
-    let spared = set.pod_name(second);
+    let set = Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"}));
     scene.sh(r#"kubectl patch daemonset till -p '{"spec":{"minReadySeconds":8}}'"#).ok();
     set.release("box:2");
+    let (first, second) = set.until_first_turn();
+    let spared = set.until_runs(second, "box:1");
     set.until_runs(first, "box:2");
     first.cut();
     set.until_rollout(&format!("halted: on node {first}, it went offline before its new pod was proven"));

@@ -92,6 +92,14 @@ impl<'a> Set<'a> {
         name(&until(|| self.pod(node), runs))
     }
 
+    /// Of the scene's two nodes, the one whose turn comes first, which is the one that pulls faster, and the other.
+    #[track_caller]
+    pub fn until_first_turn(&self) -> (&'a Node, &'a Node) {
+        let (started, nodes) = (until_has(|| self.0.events("UpgradeStarted"), "deleted pod"), &self.0.nodes);
+        let first = usize::from(started.contains(&format!("on node {} ", nodes[1])));
+        (&nodes[first], &nodes[1 - first])
+    }
+
     /// The pod is there, and nothing has asked for its deletion.
     #[track_caller]
     pub fn assert_kept(&self, pod: &str) {
