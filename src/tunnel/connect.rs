@@ -17,8 +17,10 @@ pub(super) fn printable(text: &str) -> String {
     format!("{text:.600}").replace(|c: char| !c.is_ascii() || c.is_ascii_control(), " ")
 }
 
-/// The head's length and the target, or `None` until it is all there.
-pub(super) fn parse_request(bytes: &[u8]) -> anyhow::Result<Option<(usize, Address)>> {
+/// A head's length and meaning, or `None` until it is all there.
+type Parsed<T> = anyhow::Result<Option<(usize, T)>>;
+
+fn parse_request(bytes: &[u8]) -> Parsed<Address> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(bytes).context("this is no HTTP/1 request; set proxyProtocol to HTTPConnect")?;
@@ -28,7 +30,7 @@ pub(super) fn parse_request(bytes: &[u8]) -> anyhow::Result<Option<(usize, Addre
     Ok(Some((length, target.context("the target of a CONNECT must be HOST:PORT")?)))
 }
 
-fn parse_response(bytes: &[u8]) -> anyhow::Result<Option<(usize, ())>> {
+fn parse_response(bytes: &[u8]) -> Parsed<()> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
     let Status::Complete(length) = response.parse(bytes).context("the proxy does not speak HTTP/1")? else {
@@ -41,7 +43,7 @@ fn parse_response(bytes: &[u8]) -> anyhow::Result<Option<(usize, ())>> {
 }
 
 impl Socket {
-    async fn read_head<T>(&mut self, parse: fn(&[u8]) -> anyhow::Result<Option<(usize, T)>>) -> anyhow::Result<T> {
+    async fn read_head<T>(&mut self, parse: fn(&[u8]) -> Parsed<T>) -> anyhow::Result<T> {
         loop {
             self.unread.reserve(1024);
             ensure!(self.io.read_buf(&mut self.unread).await? > 0, "the connection was closed");
