@@ -8,7 +8,6 @@ use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, stream};
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue};
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::{Frame, Incoming};
 use serde::Deserialize;
@@ -20,11 +19,9 @@ use tracing::debug;
 use super::ask::{Ask, FROM_DISK, Verb, View};
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::store::Store;
-use super::upstream::{Identity, Upstream};
+use super::upstream::{Body, Identity, Upstream};
 use crate::disk;
 use crate::upgrade::Refusal;
-
-pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
 /// More than kube-apiserver takes, or keeps of one object.
 const MAX_OBJECT: usize = 8 << 20;
@@ -87,7 +84,7 @@ impl Proxy {
         let (path, request) = (head.uri.path().to_owned(), Request::from_parts(head, Full::new(body)));
         let sending = self.upstream.send(identity, request);
         let answered = match &ask {
-            None => sending.await.map(|response| response.map(BodyExt::boxed_unsync)),
+            None => sending.await,
             Some(ask) if ask.verb == Verb::Watch => self.watch(ask, sending).await,
             Some(ask) => self.read(ask, sending).await,
         };
@@ -108,7 +105,7 @@ impl Proxy {
     async fn read(
         &self,
         ask: &Ask,
-        sending: impl Future<Output = anyhow::Result<Response<Incoming>>>,
+        sending: impl Future<Output = anyhow::Result<Response<Body>>>,
     ) -> anyhow::Result<Response<Body>> {
         let (mut head, body) =
             timeout(ANSWER_TIMEOUT, sending).await.context("kube-apiserver does not answer")??.into_parts();
@@ -180,7 +177,7 @@ impl Proxy {
     async fn watch(
         &self,
         ask: &Ask,
-        sending: impl Future<Output = anyhow::Result<Response<Incoming>>>,
+        sending: impl Future<Output = anyhow::Result<Response<Body>>>,
     ) -> anyhow::Result<Response<Body>> {
         if ask.wants_initial_events {
             return Ok(refuse(422, "the cache needs a list before a watch"));
@@ -195,7 +192,7 @@ impl Proxy {
         }
         let (head, body) = sending.await?.into_parts();
         if !head.status.is_success() {
-            return Ok(Response::from_parts(head, body.boxed_unsync()));
+            return Ok(Response::from_parts(head, body));
         }
         let tap = Tap {
             store: self.store.clone(),
@@ -213,7 +210,7 @@ impl Proxy {
 struct Tap {
     store: Arc<Store>,
     view: View,
-    body: Incoming,
+    body: Body,
     partial: BytesMut,
     _following: Option<Arc<()>>,
 }

@@ -1,4 +1,4 @@
-//! The one HTTP/2 connection to kube-apiserver, and whether that can be reached at all.
+//! The HTTP/2 connections to kube-apiserver, and whether that can be reached at all.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http::{Request, Response, Uri};
-use http_body_util::Full;
-use hyper::body::Incoming;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
@@ -29,6 +29,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PONG_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// kube-apiserver may allow as few as 100. Beyond its limit a heartbeat would wait for a watch to end.
+const STREAMS_PER_CONNECTION: usize = 64;
+
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
 /// The kubelet's certificate and key, in PEM.
 pub type Identity = Arc<(String, String)>;
 
@@ -44,9 +49,17 @@ pub struct Upstream {
 
 #[derive(Default)]
 struct Link {
-    current: Option<(Identity, SendRequest<Full<Bytes>>)>,
+    open: Vec<Lane>,
     /// A connection with an earlier certificate goes on until its streams have ended.
     connections: JoinSet<hyper::Result<()>>,
+}
+
+/// One connection. Each of its streams holds a copy of `users`.
+#[derive(Clone)]
+struct Lane {
+    identity: Identity,
+    sender: SendRequest<Full<Bytes>>,
+    users: Arc<()>,
 }
 
 impl Upstream {
@@ -104,13 +117,16 @@ impl Upstream {
     }
 
     /// `request` has a path and a query only. While offline this fails at once.
-    pub async fn send(
-        &self,
-        identity: &Identity,
-        mut request: Request<Full<Bytes>>,
-    ) -> anyhow::Result<Response<Incoming>> {
+    pub async fn send(&self, identity: &Identity, mut request: Request<Full<Bytes>>) -> anyhow::Result<Response<Body>> {
         *request.uri_mut() = format!("{}{}", self.server.to_string().trim_end_matches('/'), request.uri()).parse()?;
-        let sending = async { Ok(self.sender(identity).await?.send_request(request).await?) };
+        let sending = async {
+            let Lane { mut sender, users, .. } = self.lane(identity).await?;
+            let holding_its_place = move |frame| {
+                let _ = &users;
+                frame
+            };
+            Ok(sender.send_request(request).await?.map(|body| body.map_frame(holding_its_place).boxed_unsync()))
+        };
         let doubting = async {
             sleep(DOUBT).await;
             self.doubt.notify_one();
@@ -124,12 +140,11 @@ impl Upstream {
         }
     }
 
-    async fn sender(&self, identity: &Identity) -> anyhow::Result<SendRequest<Full<Bytes>>> {
+    async fn lane(&self, identity: &Identity) -> anyhow::Result<Lane> {
         let mut link = self.link.lock().await;
-        if let Some((_, sender)) =
-            link.current.as_ref().filter(|(used, sender)| used == identity && !sender.is_closed())
-        {
-            return Ok(sender.clone());
+        link.open.retain(|lane| lane.identity == *identity && !lane.sender.is_closed());
+        if let Some(lane) = link.open.iter().find(|lane| Arc::strong_count(&lane.users) <= STREAMS_PER_CONNECTION) {
+            return Ok(lane.clone());
         }
         let files = TlsFiles { chain: identity.0.clone(), key: identity.1.clone(), ca: self.ca()? };
         let io = self.connect(tls::client_of(&files)?).await?;
@@ -140,7 +155,8 @@ impl Upstream {
         let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
         while link.connections.try_join_next().is_some() {}
         link.connections.spawn(connection);
-        link.current = Some((identity.clone(), sender.clone()));
-        Ok(sender)
+        let lane = Lane { identity: identity.clone(), sender, users: Arc::default() };
+        link.open.push(lane.clone());
+        Ok(lane)
     }
 }

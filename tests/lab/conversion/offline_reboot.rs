@@ -168,6 +168,14 @@ fn cache_follows_the_kubelets_renewal_and_passes_through_on_a_full_disk() {
     std::fs::remove_file(filler).unwrap();
     until(|| on_disk(node, "\"word\":\"first\""), |is_there| *is_there);
 
+    // Each of these is a watch, and together they are more than kube-apiserver allows on one connection.
+    let maps: Vec<_> =
+        (0..260).map(|number| json!({"configMapRef": {"name": format!("map-{number}"), "optional": true}})).collect();
+    let spec = json!({"nodeName": node.0, "terminationGracePeriodSeconds": 0, "containers": [{"name": "main", "image": "lab.local/box:1", "envFrom": maps}]});
+    scene.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "watcher"}, "spec": spec}));
+    until(|| scene.get("pod watcher"), is_ready);
+    scene.sh("kubectl delete pod watcher").ok();
+
     // Nine tenths of this certificate's life are over, so the kubelet renews it at once.
     let read = |name: &str| std::fs::read_to_string(lab_dir().join("pki").join(name)).unwrap();
     let ca_key = rcgen::KeyPair::from_pem(&read("ca.key")).unwrap();
