@@ -3,7 +3,7 @@
 
 step "Installing Holdfast"
 show kubectl label node edge-1 edge-2 openyurt.io/is-edge-worker=true
-show holdfast install --image lab.local/holdfast:demo 2> >(grep -v '^created' >&2)
+show holdfast install --image lab.local/holdfast:demo 2>&1 | grep -v '^created'
 show holdfast nodes
 
 step "A renamed port keeps its NodePort"
