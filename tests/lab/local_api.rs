@@ -116,10 +116,15 @@ fn node_returns_with_an_expired_token_after_four_releases() {
     let (stale, refusals) =
         (expired(&std::fs::read_to_string(token).unwrap()), || node.agent_log().matches("has expired").count());
     let earlier = refusals();
-    std::fs::write(node.file(&volume), &stale).unwrap();
+    // The kubelet writes the good token again whenever it syncs the pod, as it may on the node's return.
+    let keep_stale =
+        format!("while sleep 0.01; do [[ $(<$FILE) == {stale} ]] || printf %s {stale} >$FILE || true; done");
+    let spoiler = sh(keep_stale).env("FILE", node.file(&volume)).spawn();
+    until(|| std::fs::read_to_string(node.file(&volume)).unwrap_or_default(), |token| *token == stale);
     node.heal();
-    // The kubelet writes the token again whenever it syncs the pod; the annotation asks for that.
-    until(|| std::fs::write(node.file(&volume), &stale).map(|()| refusals()).unwrap(), |count| *count > earlier);
+    until(refusals, |count| *count > earlier);
+    drop(spoiler);
+    // A change to the pod asks for such a sync.
     scene.sh(format!("kubectl -n holdfast-system annotate pod {} $NS=sync", name(&agent))).ok();
 
     set.until_shows(node, &format!("Available: the request by the owner of node {node} lapsed"));
