@@ -38,10 +38,12 @@ fn gibibyte_arrives_whole() {
     let node = &scene.nodes[0];
     start_pod(&scene, node);
     scene.sh("openssl rand $((1 << 30)) >$HERE/sent").ok();
-    let _remove = Undo(format!("rm -f {}/{{sent,back}}", scene.folder.display()));
-    let sums = scene
-        .sh(format!("kubectl cp {node}:/here/sent $HERE/back >&2; cd $HERE; openssl sha256 -r sent back | cut -c1-64"))
-        .ok();
+    let _remove = Undo(format!("rm -f {}/sent", scene.folder.display()));
+    // The command stays until its pod goes. That keeps the close of the exec, which can cut `kubectl cp` short, out of it.
+    let receive =
+        format!("head -c $((1 << 30)) < <(kubectl exec {node} -- sh -c 'cat /here/sent; sleep 600' 2>$HERE/errors)");
+    let sums =
+        scene.sh(format!("{{ openssl sha256 -r $HERE/sent; {receive} | openssl sha256 -r; }} | cut -c1-64")).ok();
     let (sent, back) = sums.split_once('\n').unwrap();
     assert_eq!(sent, back);
 }
