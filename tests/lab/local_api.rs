@@ -121,6 +121,10 @@ fn node_returns_with_an_expired_token_after_four_releases() {
         format!("while sleep 0.01; do [[ $(<$FILE) == {stale} ]] || printf %s {stale} >$FILE || true; done");
     let spoiler = sh(keep_stale).env("FILE", node.file(&volume)).spawn();
     until(|| std::fs::read_to_string(node.file(&volume)).unwrap_or_default(), |token| *token == stale);
+    // A dial that is under way has read the good token, and would get through when the link returns.
+    let dials = || node.sh("ss -Htn state syn-sent not dport 6443").ok();
+    let under_way = dials();
+    until(dials, |now| now.lines().all(|dial| !under_way.contains(dial)));
     node.heal();
     until(refusals, |count| *count > earlier);
     drop(spoiler);
