@@ -40,8 +40,9 @@ fn gibibyte_arrives_whole() {
     scene.sh("openssl rand $((1 << 30)) >$HERE/sent").ok();
     let _remove = Undo(format!("rm -f {}/sent", scene.folder.display()));
     // The command stays until its pod goes. That keeps the close of the exec, which can cut `kubectl cp` short, out of it.
-    let receive =
-        format!("head -c $((1 << 30)) < <(kubectl exec {node} -- sh -c 'cat /here/sent; sleep 600' 2>$HERE/errors)");
+    let receive = format!(
+        "head -c $((1 << 30)) < <(exec kubectl exec {node} -- sh -c 'cat /here/sent; sleep 600' 2>$HERE/errors)"
+    );
     let sums =
         scene.sh(format!("{{ openssl sha256 -r $HERE/sent; {receive} | openssl sha256 -r; }} | cut -c1-64")).ok();
     let (sent, back) = sums.split_once('\n').unwrap();
