@@ -40,6 +40,8 @@ start_lab() {
   for node in "${pids[@]}"; do wait "$node"; done
 }
 
+label_edges() { lab in cloud kubectl label --overwrite node "$@" openyurt.io/is-edge-worker=true >/dev/null; }
+
 refuse_running_lab() {
   [[ ! -e /run/netns/lab-cloud ]] || {
     echo "A lab is running already; stop it with hack/lab down." >&2

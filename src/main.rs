@@ -2,6 +2,8 @@
 //!
 //! `docs/architecture.md` explains how these modules fit together.
 
+#![cfg_attr(fuzzing, no_main, allow(dead_code))]
+
 mod admission;
 mod agent;
 mod api;
@@ -9,6 +11,8 @@ mod cache;
 mod cli;
 mod cluster;
 mod disk;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod gateway;
 mod install;
 mod keys;

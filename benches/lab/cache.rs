@@ -9,8 +9,10 @@ use h2::client::SendRequest;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::figure::Target::AtMost;
+use crate::figure::{Figure, median, spread};
 use crate::harness::*;
-use crate::{Figure, median};
+use crate::rest::resident;
 
 const ROUNDS: usize = 9;
 const CALLS: usize = 200;
@@ -40,26 +42,9 @@ pub fn measure() -> Vec<Figure> {
     let before = writes();
     std::thread::sleep(REST);
     let at_rest = writes() - before;
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid_of("holdfast\0cache"))).unwrap();
-    let mebibytes = |field| {
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.trim_end_matches("kB").trim().parse::<f64>().ok())
-            .unwrap()
-            / 1024.0
-    };
-    let parts = format!(
-        "{:.1} of its own, the rest the program's file; peak {:.1}",
-        mebibytes("RssAnon:"),
-        mebibytes("VmHWM:")
-    );
-    figures.push(Figure::at_most("cache: MiB resident for 110 pods", mebibytes("VmRSS:"), 20.0, parts));
-    figures.push(Figure::at_most(
-        "cache: writes at rest, tokens aside",
-        at_rest,
-        0.0,
-        format!("in {REST:?}, after {before} until then"),
-    ));
+    figures.push(resident("cache: MiB resident for 110 pods", &node.pid_of("holdfast\0cache"), 20.0));
+    let detail = format!("in {REST:?}, after {before} until then");
+    figures.push(Figure::new("cache: writes at rest, tokens aside", at_rest, AtMost(0.0), detail));
     figures
 }
 
@@ -88,20 +73,11 @@ fn added_time(name: &'static str, path: &'static str) -> Figure {
                 without.push(time_get(&direct, path).await);
                 with.push(time_get(&cached, path).await);
             }
-            straight.push(median(&mut without));
-            added.push(median(&mut with) - median(&mut without));
+            straight.push(median(&without));
+            added.push(median(&with) - median(&without));
         }
-        let (value, direct) = (median(&mut added), median(&mut straight));
-        Figure::at_most(
-            name,
-            value,
-            1.0,
-            format!(
-                "{:.2} to {:.2} over {ROUNDS} rounds; {direct:.2} ms without the cache",
-                added[0],
-                added[ROUNDS - 1]
-            ),
-        )
+        let detail = format!("{}; {:.2} ms without the cache", spread(&added), median(&straight));
+        Figure::new(name, median(&added), AtMost(1.0), detail)
     };
     let on_the_node = move || {
         rustix::thread::move_into_link_name_space(std::fs::File::open("/run/netns/lab-edge-1").unwrap().as_fd(), None)

@@ -1,40 +1,39 @@
-//! Measures the release build in the lab. `hack/bench` starts the cluster and runs this inside it.
+//! Measures the release build in the lab. `hack/bench` starts a cluster for each part and runs this inside it.
 
+mod admission;
 mod cache;
+mod figure;
+mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/lab/harness/mod.rs"]
 mod harness;
-
-use serde::Serialize;
-
-/// A figure, with the most that it may be.
-#[derive(Serialize)]
-struct Figure {
-    name: &'static str,
-    value: f64,
-    target: f64,
-    met: bool,
-    /// Spread, and what it was measured beside.
-    detail: String,
-}
-
-impl Figure {
-    fn at_most(name: &'static str, value: f64, target: f64, detail: String) -> Self {
-        Self { name, value, target, met: value <= target, detail }
-    }
-}
-
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
+mod kubelets;
+mod link;
+mod outside;
+mod report;
+mod rest;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/lab/tunnel/rig.rs"]
+mod rig;
+mod rollout;
+mod soak;
+mod tunnel;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/lab/tunnel/wire.rs"]
+mod wire;
 
 fn main() {
-    let figures = cache::measure();
-    if std::env::args().any(|argument| argument == "--json") {
-        return println!("{:#}", serde_json::json!(figures));
-    }
-    for Figure { name, value, target, met, detail } in figures {
-        println!("{name}: {value:.2} (at most {target}: {}); {detail}", if met { "met" } else { "MISSED" });
-    }
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let figures = match arguments[0].as_str() {
+        "report" => return report::print(&arguments[1]),
+        "tunnel" => tunnel::measure(),
+        "admission" => admission::measure(),
+        "rest" => rest::measure(),
+        "cache" => cache::measure(),
+        "fleet" => fleet::measure(),
+        "rollout" => rollout::measure(),
+        "soak" => soak::run(),
+        part => panic!("there is no part {part}"),
+    };
+    figures.iter().for_each(|figure| println!("{}", serde_json::json!(figure)));
 }

@@ -166,7 +166,7 @@ pub fn view(pod: &Value) -> Option<PodUpgrade> {
 }
 
 /// The pod as it will stand once the orders that are waiting for the connection have been delivered.
-fn with_pending(pod: &Value, pending: &[Entry]) -> Value {
+pub fn with_pending(pod: &Value, pending: &[Entry]) -> Value {
     let mut shown = pod.clone();
     let conditions = shown.pointer_mut("/status/conditions").and_then(Value::as_array_mut);
     let Some(condition) = conditions.into_iter().flatten().find(|condition| condition["type"] == NEED_UPGRADE) else {

@@ -72,6 +72,23 @@ pub fn clear_folder(folder: &Path) -> anyhow::Result<()> {
         .with_context(|| format!("cannot clear {}", folder.display()))
 }
 
+/// Starts from a folder in which every file has this content.
+#[cfg(any(test, fuzzing))]
+pub fn open_files(folder: &Path, content: &[u8]) -> anyhow::Result<()> {
+    let (inhibit, requests) = (prepare_folder(folder)?, folder.join(REQUESTS));
+    std::fs::create_dir_all(&requests)?;
+    for path in [folder.join(PODS), requests.join("1.json"), inhibit.join("file")] {
+        std::fs::write(path, content)?;
+    }
+    let reason = inhibit::reason(&inhibit).context("an inhibit file was overlooked")?;
+    anyhow::ensure!(!reason.contains(char::is_control), "a reason is not one plain line");
+    let pending = Outbox::open(requests)?.pending();
+    for pod in Pods::open(folder.join(PODS)).list().iter().flat_map(|list| &list.pods) {
+        local_api::view(&local_api::with_pending(pod, &pending));
+    }
+    Ok(())
+}
+
 pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
     // First, so that a second agent on this node fails before it touches the first one's files.
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port));

@@ -72,7 +72,7 @@ impl Upstream {
         std::fs::read_to_string(&self.ca_file).with_context(|| format!("cannot read {}", self.ca_file.display()))
     }
 
-    async fn connect(&self, mut tls: ClientConfig) -> anyhow::Result<dial::Connection> {
+    async fn connect(&self, mut tls: ClientConfig) -> anyhow::Result<dial::Secured> {
         let address = Address::parse(self.server.authority().map_or("", |authority| authority.as_str()), 443)
             .map_err(anyhow::Error::msg)?;
         let name = self.name.clone().unwrap_or(address.host.clone()).try_into()?;

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, VersionMatch};
 use serde_json::{Value, json};
 use tokio::io::AsyncWrite;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
@@ -26,6 +26,8 @@ use crate::upgrade::{Caller, Desk, Phase, PodUpgrade};
 /// The least time between lists, which bounds the API calls and the traffic that one node can cause.
 const LIST_INTERVAL: Duration = Duration::from_millis(500);
 const ORDER_INTERVAL: Duration = Duration::from_millis(50);
+/// A fleet that reconnects at once must neither flood the API server nor have all its lists in memory together.
+static LISTS: Semaphore = Semaphore::const_new(8);
 const RETRY: Duration = Duration::from_secs(5);
 
 pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>, claim: Claim) -> Attendant {
@@ -119,6 +121,7 @@ impl Session {
 
     /// Whole pods are read when needed rather than cached, and as JSON, which keeps the fields of newer versions.
     async fn list(&self) -> kube::Result<Vec<Value>> {
+        let _turn = LISTS.acquire().await;
         let selector = format!("spec.nodeName={}", self.node);
         let version = self.cache.pods_version().to_string();
         let params = ListParams::default().fields(&selector).labels(&format!("!{}", keys::pod::PULL));

@@ -20,7 +20,7 @@ pub(super) fn printable(text: &str) -> String {
 /// A head's length and meaning, or `None` until it is all there.
 type Parsed<T> = anyhow::Result<Option<(usize, T)>>;
 
-fn parse_request(bytes: &[u8]) -> Parsed<Address> {
+pub fn parse_request(bytes: &[u8]) -> Parsed<Address> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(bytes).context("this is no HTTP/1 request; set proxyProtocol to HTTPConnect")?;
@@ -30,7 +30,7 @@ fn parse_request(bytes: &[u8]) -> Parsed<Address> {
     Ok(Some((length, target.context("the target of a CONNECT must be HOST:PORT")?)))
 }
 
-fn parse_response(bytes: &[u8]) -> Parsed<()> {
+pub fn parse_response(bytes: &[u8]) -> Parsed<()> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
     let Status::Complete(length) = response.parse(bytes).context("the proxy does not speak HTTP/1")? else {

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::line::Line;
 use super::socket::{Transport, connect_tcp};
 use super::wire::{self, Greeting, Hello};
 use super::{Address, Socket};
@@ -21,7 +22,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Covers a slow link and the server's TokenReview.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub type Connection = TlsStream<Box<dyn Transport>>;
+pub type Connection = TlsStream<Line<Box<dyn Transport>>>;
+/// A connection that is no link of the tunnel.
+pub type Secured = TlsStream<Box<dyn Transport>>;
 
 pub async fn direct(address: &Address) -> anyhow::Result<Socket> {
     Ok(Socket::new(connect_tcp((address.host.as_str(), address.port), CONNECT_TIMEOUT).await?))
@@ -68,12 +71,12 @@ async fn exchange(
     tls: ClientConfig,
     hello: Hello,
 ) -> anyhow::Result<(Connection, Greeting)> {
-    socket.io.tcp().inspect(|tcp| super::socket::keep_queue_short(tcp));
     // A DNS name is sent as such, for proxies that route by it. An IP address may be a NAT's, which no server knows.
     let name = ServerName::try_from(if address.is_ip() { keys::SERVICE_DNS } else { &address.host }.to_owned())?;
     let hello = Hello { protocol: wire::PROTOCOL, version: env!("CARGO_PKG_VERSION").into(), ..hello };
     let greet = async {
-        let mut io = secure(socket, name, tls).await?;
+        let mut io = handshake(Line::new(socket.io), name, tls).await?;
+        io.get_mut().1.set_buffer_limit(Some(super::link::TLS_BUFFER));
         wire::send(&mut io, &hello).await?;
         match wire::receive(&mut io, wire::SMALL).await.context("no greeting")? {
             Greeting::Refused { reason } => bail!("refused: {reason}"),
@@ -83,6 +86,13 @@ async fn exchange(
     timeout(GREETING_TIMEOUT, greet).await.context("no greeting in time")?
 }
 
-pub async fn secure(socket: Socket, name: ServerName<'static>, tls: ClientConfig) -> anyhow::Result<Connection> {
-    TlsConnector::from(Arc::new(tls)).connect(name, socket.io).await.context("TLS failed")
+pub async fn secure(socket: Socket, name: ServerName<'static>, tls: ClientConfig) -> anyhow::Result<Secured> {
+    handshake(socket.io, name, tls).await
+}
+
+async fn handshake<IO>(io: IO, name: ServerName<'static>, tls: ClientConfig) -> anyhow::Result<TlsStream<IO>>
+where
+    IO: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin,
+{
+    TlsConnector::from(Arc::new(tls)).connect(name, io).await.context("TLS failed")
 }

@@ -24,7 +24,9 @@ const LEAST_WINDOW: u32 = 512 << 10;
 const STREAM_RATE: f64 = 40e6;
 /// HTTP/2's largest. No kind of link has streams enough to fill it, so stalled ones never starve another.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
-const MAX_FRAME: u32 = 64 << 10;
+const MAX_FRAME: u32 = 128 << 10;
+/// Takes a whole frame, which then costs one system call.
+pub(super) const TLS_BUFFER: usize = MAX_FRAME as usize + 1024;
 /// What a stream may queue ahead of the connection, where it would delay the others.
 const SEND_BUFFER: usize = 128 << 10;
 const MAX_HEADERS: u32 = 8 << 10;

@@ -16,6 +16,7 @@ use tokio_rustls::server::TlsStream;
 use tracing::{debug, info, warn};
 
 use super::admit::{Admitted, Doorkeeper};
+use super::line::Line;
 use super::link::{self, Limits, Opener};
 use super::wire::{self, Greeting, Hello};
 use super::{Hub, peers};
@@ -55,7 +56,7 @@ enum Caller {
     Peer { is_gateway: bool },
 }
 
-type Connection = TlsStream<TcpStream>;
+type Connection = TlsStream<Line<TcpStream>>;
 
 impl Listener {
     pub fn new(hub: Arc<Hub>, credentials: Credentials, doorkeeper: Doorkeeper, attend: Attendant) -> Self {
@@ -180,9 +181,8 @@ impl Listener {
 
 async fn hear(acceptor: TlsAcceptor, tcp: TcpStream, from: SocketAddr) -> Option<(Connection, Hello, SocketAddr)> {
     let hearing = async {
-        tcp.set_nodelay(true)?;
-        super::socket::keep_queue_short(&tcp);
-        let mut io = acceptor.accept(tcp).await?;
+        let mut io = acceptor.accept(Line::new(tcp)).await?;
+        io.get_mut().1.set_buffer_limit(Some(link::TLS_BUFFER));
         let hello = wire::receive(&mut io, wire::SMALL).await?;
         Ok((io, hello, from))
     };

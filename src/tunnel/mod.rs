@@ -5,10 +5,11 @@
 mod address;
 mod admit;
 pub mod balance;
-mod connect;
+pub mod connect;
 pub mod dial;
 pub mod egress;
 mod hub;
+mod line;
 pub mod link;
 mod listen;
 pub mod peers;

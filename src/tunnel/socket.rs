@@ -39,6 +39,12 @@ impl Transport for tokio_rustls::TlsStream<TcpStream> {
     }
 }
 
+impl Transport for Box<dyn Transport> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        (**self).tcp()
+    }
+}
+
 pub struct Socket {
     pub(super) io: Box<dyn Transport>,
     /// Read, and not yet passed on.
@@ -106,10 +112,4 @@ impl<IO: AsyncWrite + Send> Sink for WriteHalf<IO> {
     async fn gone(&mut self) {
         std::future::pending().await
     }
-}
-
-/// Keeps unsent data out of the kernel, where a bulk stream's would stand in front of every other stream's.
-pub(super) fn keep_queue_short(tcp: &TcpStream) {
-    #[cfg(target_os = "linux")]
-    let _ = SockRef::from(tcp).set_tcp_notsent_lowat(64 << 10);
 }

@@ -35,12 +35,14 @@ impl Worker {
             ledger.turns.remove(node);
         }
         stored.write(&self.shared.client, ledger).await?;
-        for (_, end) in &ends {
-            if let End::Proven(message) = end {
-                let about = self.daemon_set.object_ref(&());
-                events::record(&self.shared.client, about, Severity::Normal, "UpgradeProven", message).await;
-            }
-        }
+        let proofs =
+            ends.iter().filter_map(|(_, end)| if let End::Proven(message) = end { Some(message) } else { None });
+        let record = |message| {
+            let about = self.daemon_set.object_ref(&());
+            events::record(&self.shared.client, about, Severity::Normal, "UpgradeProven", message)
+        };
+        let records: Vec<_> = proofs.map(String::as_str).map(record).collect();
+        stream::iter(records).buffer_unordered(CONCURRENCY).count().await;
         Ok(!ends.is_empty())
     }
 

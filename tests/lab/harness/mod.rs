@@ -3,6 +3,7 @@
 mod daemon_set;
 mod host;
 mod load;
+mod process;
 mod scene;
 mod shell;
 
@@ -15,6 +16,7 @@ pub use serde_json::{Value, json};
 pub use self::daemon_set::{BudgetWatch, Set};
 pub use self::host::{Node, Server, metric};
 pub use self::load::Load;
+pub use self::process::{descriptors, mebibytes};
 pub use self::scene::Scene;
 pub use self::shell::{Background, Reply, Shell, sh};
 

@@ -140,8 +140,12 @@ impl Background {
         self.started.elapsed()
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: &str) {
-        sh(format!("kill -{signal} -- -{}", self.child.id())).run();
+        sh(format!("kill -{signal} -- -{}", self.pid())).run();
     }
 
     /// Its exit code.

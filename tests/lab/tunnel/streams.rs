@@ -17,16 +17,10 @@ struct Usage {
 
 /// Of the node's agent, the gateway and each replica.
 fn usage(node: &Node) -> Vec<Usage> {
-    let of = |pid: String, scrape: String| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let resident =
-            status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap().trim().trim_end_matches(" kB");
-        let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
-        Usage {
-            descriptors,
-            mebibytes: resident.parse::<usize>().unwrap() >> 10,
-            tasks: metric(&scrape, "holdfast_tasks"),
-        }
+    let of = |pid: String, scrape: String| Usage {
+        descriptors: descriptors(&pid),
+        mebibytes: mebibytes(&pid, "RssAnon") as usize,
+        tasks: metric(&scrape, "holdfast_tasks"),
     };
     let own = [of(node.agent_pid(), String::new()), of(rig::worker().pid_of("holdfast\0gateway"), gateway_metrics())];
     own.into_iter().chain(Server::all().iter().map(|server| of(server.pid(), server.metrics()))).collect()
