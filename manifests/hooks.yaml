@@ -1,8 +1,8 @@
 # What kube-apiserver calls. The servers fill in each caBundle, so applying this again resets none.
 #
-# Each webhook comes twice. The one that fails closed sees only writes that would do harm unchecked, and never those
-# in kube-system or holdfast-system. The one named "lenient" fails open; on a server without matchConditions it is
-# the only one, for every namespace.
+# The webhooks for updates and for DaemonSets come twice. The one that fails closed sees only writes that would do
+# harm unchecked, and never those in kube-system or holdfast-system. The one named "lenient" fails open; on a server
+# without matchConditions it is the only one, for every namespace.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -62,6 +62,25 @@ webhooks:
       - name: lacks-a-node-port
         expression: >-
           object.spec.type in ['NodePort', 'LoadBalancer'] && has(object.spec.ports) && object.spec.ports.exists(n, !has(n.nodePort))
+  # Remembers the ports that a Service gives up, and gives them back when it returns. It is best effort, so it fails open.
+  - name: returning.node-ports.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/returning-services}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [services], scope: Namespaced}
+    matchConditions:
+      - name: gives-up-or-takes-up-ports
+        expression: >-
+          request.operation == 'DELETE' ? oldObject.spec.type in ['NodePort', 'LoadBalancer'] :
+          request.operation == 'CREATE' ? object.spec.type == 'LoadBalancer' ||
+            (object.spec.type == 'NodePort' && has(object.spec.ports) && object.spec.ports.exists(n, !has(n.nodePort))) :
+          object.spec.type != oldObject.spec.type || (object.spec.type == 'LoadBalancer' && (
+            object.spec.externalTrafficPolicy != oldObject.spec.externalTrafficPolicy ||
+            object.spec.allocateLoadBalancerNodePorts != oldObject.spec.allocateLoadBalancerNodePorts))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

@@ -150,3 +150,25 @@ metadata:
   name: holdfast-server-specs
   labels: {app.kubernetes.io/name: holdfast}
 spec: {policyName: holdfast-server-specs, validationActions: [Deny]}
+---
+# A real Service could draw others' traffic to itself, through externalIPs.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-services
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [services]}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  validations:
+    - {expression: request.dryRun, message: Holdfast may create a Service only as a dry run, reason: Forbidden}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-services
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-services, validationActions: [Deny]}

@@ -25,12 +25,15 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   # The upgrade's state.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  # Which nodes are edge nodes, and which are ready.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # Suspensions, and the port record.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  # Addresses that no edge node may claim, and the tunnel's NodePort.
-  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  # Addresses that no edge node may claim, the tunnel's NodePort, and the ports that a Service gives up.
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
+  # What happened to a pod, a rollout or a node.
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # The strategy and the template.
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
   # The RolledOut condition.
   - {apiGroups: [apps], resources: [daemonsets/status], verbs: [patch]}
@@ -64,7 +67,9 @@ rules:
   # The CA. RBAC cannot limit a create by name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get, list, watch, update]}
-  # The settings, what agents need to dial, the tunnel ports, and each rollout's ledger.
+  # A dry run tells whether a NodePort is free. policies.yaml allows nothing else.
+  - {apiGroups: [""], resources: [services], verbs: [create]}
+  # The settings, what agents need to dial, the tunnel ports, remembered NodePorts, and each rollout's ledger.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}
   # The leader, and how replicas find each other.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}

@@ -34,6 +34,8 @@ pub mod object {
     pub const SETTINGS: &str = "holdfast-settings";
     /// What agents need in order to dial; the leader writes it.
     pub const CONNECTION: &str = "holdfast-connection";
+    /// The NodePorts that Services have lately given up.
+    pub const NODE_PORTS: &str = "holdfast-node-ports";
     /// Which replica has which tunnel port.
     pub const TUNNEL_PORTS: &str = "holdfast-tunnel-ports";
 }

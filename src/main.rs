@@ -4,6 +4,7 @@
 
 #![cfg_attr(fuzzing, no_main, allow(dead_code))]
 
+mod accept;
 mod admission;
 mod agent;
 mod api;

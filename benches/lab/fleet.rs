@@ -63,6 +63,7 @@ impl Original {
 }
 
 fn originals() -> Vec<Original> {
+    let server = Replica::start("", "");
     for number in 0..DAEMON_SETS {
         let manifest = Set::manifest(&[], json!({STRATEGY: if number % 2 == 0 { "auto" } else { "ota" }}));
         let mut manifest: Value = manifest.to_string().replace("till", &format!("app-{number}")).parse().unwrap();
@@ -73,6 +74,7 @@ fn originals() -> Vec<Original> {
         || items(&sh("kubectl get pods -o json --show-managed-fields").json()),
         |pods| pods.len() == DAEMON_SETS && pods.iter().all(is_ready),
     );
+    server.stop();
     let originals =
         [Original::node()].into_iter().chain(pods.into_iter().map(|pod| Original::new("pods/default", pod)));
     originals.collect()

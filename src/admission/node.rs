@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Metadata, Request, Verdict};
+use super::{Metadata, Operation, Request, Verdict};
 use crate::keys::{TUNNEL_PORTS, node};
 
 #[derive(Default, Deserialize)]
@@ -36,8 +36,7 @@ pub(super) fn review(request: &Request<Node>) -> Verdict {
     let kept = old
         .port()
         .filter(|port| is_edge && is_recorded && is_tunnel_port(port) && new.port().filter(is_tunnel_port).is_none());
-    let patch = kept.map(
-        |port| json!({"op": "add", "path": "/status/daemonEndpoints", "value": {"kubeletEndpoint": {"Port": port}}}),
-    );
+    let patch =
+        kept.map(|port| Operation::add("/status/daemonEndpoints".into(), json!({"kubeletEndpoint": {"Port": port}})));
     Verdict { patch: patch.into_iter().collect(), ..Default::default() }
 }

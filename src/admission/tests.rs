@@ -1,7 +1,16 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::{answer, daemon_set, service};
+use super::{Refusal, Request, Verdict, daemon_set, service};
+
+fn answer<K: serde::de::DeserializeOwned>(
+    body: &[u8],
+    decide: fn(&Request<K>) -> Verdict,
+) -> Result<(&'static str, Value), Refusal> {
+    let request = Request::read(body)?;
+    let verdict = decide(&request);
+    Ok((verdict.label(), json!(verdict.answer(request.uid))))
+}
 
 fn body(old: Value, new: Value) -> Vec<u8> {
     let request = json!({"uid": "u", "namespace": "shop", "name": "till", "oldObject": old, "object": new});

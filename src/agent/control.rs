@@ -17,6 +17,8 @@ use crate::upgrade::{Order, Verb};
 
 /// Time for the server to record the turn and delete the pod.
 const CONSENT: Duration = Duration::from_secs(8);
+/// Only for `holdfast doctor`; a consent always looks for itself.
+const LOOK_AT_INHIBITS: Duration = Duration::from_secs(10);
 const REDELIVER: Duration = Duration::from_secs(2);
 
 pub async fn consent(agent: &Agent, mut stream: Stream) -> anyhow::Result<()> {
@@ -55,8 +57,19 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
         }
     };
     let delivering = async {
+        let (mut looks, mut inhibited) = (tokio::time::interval(LOOK_AT_INHIBITS), None);
+        looks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            let (id, entry) = agent.outbox.next().await;
+            let (id, entry) = tokio::select! {
+                next = agent.outbox.next() => next,
+                _ = looks.tick() => {
+                    let since = inhibit::since(&agent.inhibit_dir);
+                    if std::mem::replace(&mut inhibited, since) != since {
+                        wire::send(&mut writer, &ToServer::Inhibited { since }).await?;
+                    }
+                    continue;
+                }
+            };
             let mut call = async |order| {
                 wire::send(&mut writer, &ToServer::Call { id, order }).await?;
                 replies.recv().await.context("the stream ended")

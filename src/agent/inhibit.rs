@@ -29,6 +29,12 @@ pub fn reason(folder: &Path) -> Option<String> {
     Some(reason.replace(char::is_control, " "))
 }
 
+/// When the oldest file was written.
+pub fn since(folder: &Path) -> Option<jiff::Timestamp> {
+    let times = std::fs::read_dir(folder).ok()?.filter_map(|entry| entry.ok()?.metadata().ok()?.modified().ok());
+    times.min()?.try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::reason;

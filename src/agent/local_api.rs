@@ -16,8 +16,9 @@ use subtle::ConstantTimeEq;
 use super::Agent;
 use super::outbox::Entry;
 use super::pods::List;
+use crate::cluster::Refusal;
 use crate::keys::pod::NEED_UPGRADE;
-use crate::upgrade::{LATEST, Order, Phase, PodUpgrade, Refusal, Verb};
+use crate::upgrade::{LATEST, Order, Phase, PodUpgrade, Verb};
 use crate::web::{no_such_path, read_body, resource};
 
 /// A link that has just died still looks up. After this long the caller is told that the request is kept.

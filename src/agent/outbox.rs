@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 use tracing::warn;
 
+use crate::cluster::Refusal;
 use crate::disk;
-use crate::upgrade::{Order, PodUpgrade, Refusal};
+use crate::upgrade::{Order, PodUpgrade};
 
 const MAX_ENTRIES: usize = 1000;
 

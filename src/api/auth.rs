@@ -9,9 +9,9 @@ use kube::{Api, Client};
 use percent_encoding::percent_decode_str;
 
 use super::Call;
+use crate::cluster::Refusal;
 use crate::keys;
 use crate::pki::{Chain, ClusterTrust};
-use crate::upgrade::Refusal;
 
 pub(super) struct User {
     pub name: String,

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::State;
 use super::auth::User;
+use crate::cluster::Refusal;
 use crate::keys::{GROUP, GROUP_VERSION};
-use crate::upgrade::Refusal;
 
 pub(super) const PATHS: [&str; 3] = ["/apis", "/apis/holdfast.dev", "/apis/holdfast.dev/v1"];
 /// With no `delete`, the garbage collector and the namespace controller leave this resource alone.

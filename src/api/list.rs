@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 
 use super::table::Form;
 use super::{Call, State};
-use crate::cluster::{PodFacts, Uid};
+use crate::cluster::{PodFacts, Refusal, Uid};
 use crate::keys;
+use crate::upgrade::PodUpgrade;
 use crate::upgrade::policy::Policy;
-use crate::upgrade::{PodUpgrade, Refusal};
 
 /// Bounds the pods in memory at once.
 const PAGE: usize = 250;

@@ -20,9 +20,9 @@ use tokio::sync::watch::Receiver;
 use tokio_util::sync::CancellationToken;
 
 use self::auth::User;
-use crate::cluster::Cache;
+use crate::cluster::{Cache, Refusal};
 use crate::pki::ClusterTrust;
-use crate::upgrade::{Desk, Refusal};
+use crate::upgrade::Desk;
 use crate::web::resource;
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {

@@ -11,9 +11,10 @@ use serde_json::{Map, Value, json};
 use super::State;
 use super::auth::User;
 use super::discovery::SUBRESOURCES;
+use crate::cluster::Refusal;
 use crate::keys::GROUP;
 use crate::tunnel::Session;
-use crate::upgrade::{PodUpgrade, Refusal};
+use crate::upgrade::PodUpgrade;
 
 const V3: &str = "/openapi/v3/apis/holdfast.dev/v1";
 pub(super) const PATHS: [&str; 3] = ["/openapi/v2", "/openapi/v3", V3];

@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::table::{self, Form};
 use super::{Call, State};
+use crate::cluster::Refusal;
 use crate::keys;
 use crate::tunnel::Session;
-use crate::upgrade::Refusal;
 
 pub(super) async fn serve(state: &State, call: &Call) -> Result<HttpResponse, Refusal> {
     if ["labelSelector", "fieldSelector"]

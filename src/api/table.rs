@@ -5,8 +5,9 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Call;
+use crate::cluster::Refusal;
 use crate::keys;
-use crate::upgrade::{PodUpgrade, Refusal};
+use crate::upgrade::PodUpgrade;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {

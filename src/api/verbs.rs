@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::auth::User;
 use super::table::Form;
 use super::{Call, State};
-use crate::upgrade::{Caller, Order, PodUpgrade, PodUpgradeSpec, Refusal, Verb};
+use crate::cluster::Refusal;
+use crate::upgrade::{Caller, Order, PodUpgrade, PodUpgradeSpec, Verb};
 use crate::web::{check_depth, read_body};
 
 const MAX_BODY: usize = 256 << 10;

@@ -14,9 +14,9 @@ use tokio::sync::mpsc;
 use super::list::{Managed, gather, upstream};
 use super::table::Form;
 use super::{Call, State};
-use crate::cluster::{PodFacts, Uid};
+use crate::cluster::{PodFacts, Refusal, Uid};
+use crate::upgrade::PodUpgrade;
 use crate::upgrade::policy::Policy;
-use crate::upgrade::{PodUpgrade, Refusal};
 
 #[derive(Deserialize)]
 struct Event {

@@ -32,9 +32,9 @@ use self::metrics::{CONNECTIONS, INFO};
 use self::serve::Proxy;
 use self::store::Store;
 use self::upstream::{Identity, Upstream};
+use crate::accept;
 use crate::disk;
 use crate::pki::{TlsFiles, certificates, tls};
-use crate::tunnel::egress::accept_each;
 use crate::web::probes::{self, Health};
 
 pub const PORT: u16 = 10269;
@@ -106,7 +106,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     tasks.spawn(probes::serve(probes, health)?.map(drop));
     tasks.spawn(async move { upstream.monitor().await });
     tasks.spawn(write_behind(store.clone()));
-    tasks.spawn(async move { accept_each(|| listener.accept(), |(tcp, _)| door.clone().attend(tcp)).await });
+    tasks.spawn(async move { accept::each(|| listener.accept(), |(tcp, _)| door.clone().attend(tcp)).await });
     info!(version = env!("CARGO_PKG_VERSION"), "cache started");
     if let Some(ended) = stop.run_until_cancelled(tasks.join_next()).await {
         bail!("a part of the cache stopped: {ended:?}");

@@ -20,8 +20,8 @@ use super::ask::{Ask, FROM_DISK, Verb, View};
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::store::Store;
 use super::upstream::{Body, Identity, Upstream};
+use crate::cluster::Refusal;
 use crate::disk;
-use crate::upgrade::Refusal;
 
 /// More than kube-apiserver takes, or keeps of one object.
 const MAX_OBJECT: usize = 8 << 20;

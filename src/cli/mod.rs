@@ -4,6 +4,7 @@ mod autonomy;
 mod completion;
 mod convert;
 mod daemon;
+mod doctor;
 mod fleet;
 mod kube_flags;
 mod nodes;
@@ -59,6 +60,8 @@ enum Command {
     Rollout(rollout::Command),
     /// Show which edge nodes are connected, and to which replica
     Nodes(nodes::Options),
+    /// Look for what is wrong with an installation, and name the cure
+    Doctor(doctor::Options),
     /// Print the script that makes a shell complete holdfast's commands
     Completion(completion::Options),
     /// Run a server: the webhooks, the API, the tunnel and the controllers
@@ -83,16 +86,13 @@ pub fn main() -> ExitCode {
     let name =
         if program.is_some_and(|program| program == "kubectl-holdfast") { "kubectl holdfast" } else { "holdfast" };
     let cli = Cli::from_arg_matches(&Cli::command().bin_name(name).get_matches()).unwrap_or_else(|error| error.exit());
-    let mut runtime = match cli.command {
-        Command::Server(_) | Command::Gateway(_) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
-    };
-    let result = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(run(cli));
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
-        result
-    });
+    let result =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+            let result = runtime.block_on(run(cli));
+            // A name lookup that hangs must not hold up the exit.
+            runtime.shutdown_background();
+            result
+        });
     result.unwrap_or_else(|error| {
         let cause = match error.downcast_ref::<kube::Error>() {
             Some(kube::Error::Api(status)) if error.chain().count() <= 2 => status.message.clone(),
@@ -128,6 +128,7 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
         Command::Cache(options) => cache::run(options, daemon::start()?).await.map(done),
         Command::NodeServant(command) => servant::run(command).await.map(done),
         Command::Nodes(options) => nodes::run(options, kube.connect().await?.client).await.map(done),
+        Command::Doctor(options) => doctor::run(options, kube.connect().await?.client).await,
         Command::Agent(options) => agent::run(options, daemon::start()?).await.map(done),
     }
 }

@@ -7,6 +7,7 @@ mod ids;
 pub mod leader;
 mod node;
 mod pod;
+mod refusal;
 pub mod replicas;
 mod signals;
 mod toleration;
@@ -25,6 +26,7 @@ pub use self::node::NodeFacts;
 pub use self::pod::{ContainerFacts, PodFacts};
 #[cfg(test)]
 pub use self::pod::{Marks, Stall};
+pub use self::refusal::Refusal;
 pub use self::toleration::{Grace, OFFLINE_TAINTS, first_toleration, grace};
 
 /// How long the API server may take to start its answer. Without it a silently dead connection hangs a caller.

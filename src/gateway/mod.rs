@@ -45,7 +45,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     let (mut tasks, hub) = (JoinSet::new(), Hub::new(None));
     let router = egress::start(&mut tasks, options.egress, &client, hub.clone())?;
     let replicas = replicas::watch(&mut tasks, &client);
-    tasks.spawn(follow_peers(hub, dialer(client, router.clone()), replicas));
+    crate::tunnel::thread::with(|| tasks.spawn(follow_peers(hub, dialer(client, router.clone()), replicas)));
     if let Some(address) = options.metrics_address {
         let (socket, health) = (std::net::TcpListener::bind(address), Arc::new(Health::default()));
         health.set_ready(true);

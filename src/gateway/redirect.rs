@@ -14,9 +14,10 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
+use crate::accept;
 use crate::keys::TUNNEL_PORTS;
 use crate::tunnel::Socket;
-use crate::tunnel::egress::{Router, accept_each};
+use crate::tunnel::egress::Router;
 
 /// Creating it first makes the deletion succeed whether or not it was there. One script is one transaction.
 const CLEAR: &str = "table inet holdfast\ndelete table inet holdfast\n";
@@ -29,12 +30,8 @@ pub async fn start(tasks: &mut JoinSet<()>, router: Arc<Router>) -> anyhow::Resu
     let mut doors = Vec::new();
     for listener in [v4].into_iter().chain(TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).await) {
         doors.push(listener.local_addr()?);
-        let (listener, router) = (Arc::new(listener), router.clone());
-        let accept = move || {
-            let listener = listener.clone();
-            async move { listener.accept().await }
-        };
-        tasks.spawn(accept_each(accept, move |(tcp, _)| serve(router.clone(), tcp)));
+        let router = router.clone();
+        tasks.spawn(async move { accept::each(|| listener.accept(), |(tcp, _)| serve(router.clone(), tcp)).await });
     }
     let mut applied = BTreeSet::new();
     nft(&script(&doors, &applied)).await?;

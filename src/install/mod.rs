@@ -1,9 +1,11 @@
 //! Puts Holdfast into a cluster and takes it out again.
 
 pub mod convert;
+pub mod doctor;
 mod harm;
 mod objects;
 mod render;
+mod rivals;
 mod settings;
 pub mod uninstall;
 mod wait;

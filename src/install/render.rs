@@ -98,7 +98,8 @@ fn fit_servers(deployment: &mut Value, settings: &Settings) -> anyhow::Result<()
         let on = |name| json!({"matchExpressions": terms[0]["matchExpressions"], "matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
         *terms = settings.server_nodes.iter().map(on).collect();
     }
-    for (name, value) in &settings.machines {
+    let memory = settings.node_port_memory.clone().map(|span| ("HOLDFAST_NODE_PORT_MEMORY".into(), span));
+    for (name, value) in memory.iter().chain(&settings.machines) {
         append(&mut pod["containers"][0]["env"], json!({"name": name, "value": value}))?;
     }
     if let Some(secret) = &settings.tls_secret {

@@ -13,6 +13,7 @@ use crate::tunnel::Address;
 
 const TLS_SECRET: &str = "tls-secret";
 const ALLOW_PORTS: &str = "allow-ports";
+const NODE_PORT_MEMORY: &str = "node-port-memory";
 const PINNED: &str = "pinned";
 const MACHINE_SETTINGS: [&str; 3] = ["machine-provider", "machine-id-prefix", "machine-dry-run"];
 const IMAGE: &str = "image";
@@ -44,6 +45,9 @@ pub struct Choices {
     /// Record a tunnel port as each edge kubelet's, for a kube-apiserver whose flags cannot be changed
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub port_record: Option<String>,
+    /// How long a deleted Service can have its NodePorts back; 0 for not at all [default: 10m]
+    #[arg(long, value_name = "DURATION")]
+    pub node_port_memory: Option<String>,
     /// The nodes that the servers must run on [default: the cloud nodes]
     #[arg(long, value_name = "NAMES")]
     pub server_nodes: Option<String>,
@@ -68,6 +72,7 @@ pub struct Settings {
     pub tls_secret: Option<String>,
     pub external: Option<Address>,
     pub allow_ports: Option<String>,
+    pub node_port_memory: Option<String>,
     pub port_record: bool,
     pub tunnel: Vec<Address>,
     pub pinned: bool,
@@ -119,6 +124,7 @@ impl Settings {
             (TLS_SECRET, tls_secret),
             (entry::EXTERNAL, external),
             (ALLOW_PORTS, allow_ports),
+            (NODE_PORT_MEMORY, &choices.node_port_memory),
             (entry::PORT_RECORD, port_record),
             (entry::SERVER_NODES, &if choices.pin { Some(String::new()) } else { choices.server_nodes.clone() }),
             (
@@ -154,6 +160,12 @@ impl Settings {
             "--allow-ports: {:?} stand for the kubelet",
             keys::TUNNEL_PORTS
         );
+        let node_port_memory = entries.get(NODE_PORT_MEMORY).cloned();
+        node_port_memory
+            .as_deref()
+            .map(keys::duration)
+            .transpose()
+            .map_err(|cause| anyhow!("--node-port-memory: {cause}"))?;
         let port_record = entries.get(entry::PORT_RECORD).map_or(Some(false), |text| keys::boolean(text));
         let port_record = port_record.context("--port-record must be true or false")?;
         let server_nodes: Vec<String> =
@@ -170,6 +182,7 @@ impl Settings {
             tls_secret,
             external,
             allow_ports,
+            node_port_memory,
             port_record,
             minor,
             entries,

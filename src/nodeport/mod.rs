@@ -1,5 +1,6 @@
-//! Decides which NodePorts an updated Service inherits from its old self.
+//! Decides which NodePorts a Service inherits from its old self.
 
+mod memory;
 #[cfg(test)]
 mod tests;
 
@@ -7,10 +8,12 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+pub use self::memory::{Memory, Recalled};
 
 /// The part of a Service's spec that bears on NodePorts.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
     #[serde(rename = "type")]
@@ -21,7 +24,7 @@ pub struct Spec {
     health_check_node_port: Option<i32>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Port {
     name: Option<String>,
@@ -37,6 +40,13 @@ struct Port {
 pub enum Kept {
     Port { index: usize, node_port: i32 },
     HealthCheck { node_port: i32 },
+}
+
+impl Kept {
+    fn node_port(&self) -> i32 {
+        let (Self::Port { node_port, .. } | Self::HealthCheck { node_port }) = self;
+        *node_port
+    }
 }
 
 /// One of the three things on which two ports can agree.
@@ -85,22 +95,61 @@ impl Spec {
         }
     }
 
+    fn has_node_ports(&self) -> bool {
+        self.ports().iter().any(|port| port.node_port().is_some())
+    }
+
+    fn health_check(&self) -> Option<i32> {
+        self.health_check_node_port.filter(|port| *port != 0)
+    }
+
+    fn needs_health_check(&self) -> bool {
+        self.kind.as_deref() == Some("LoadBalancer") && self.external_traffic_policy.as_deref() == Some("Local")
+    }
+
     fn lacks_health_check(&self) -> bool {
-        self.kind.as_deref() == Some("LoadBalancer")
-            && self.external_traffic_policy.as_deref() == Some("Local")
-            && self.health_check_node_port.unwrap_or(0) == 0
+        self.needs_health_check() && self.health_check().is_none()
     }
 }
 
 /// What `new` should inherit from `old`, in the order of `new`'s ports.
 pub fn keep(old: &Spec, new: &Spec) -> Vec<Kept> {
     let mut kept = if new.allocates() { match_ports(old.ports(), new) } else { Vec::new() };
-    if let Some(node_port) = old.health_check_node_port.filter(|port| *port != 0)
+    if let Some(node_port) = old.health_check()
         && new.lacks_health_check()
         && new.ports().iter().all(|port| port.node_port() != Some(node_port))
     {
         kept.push(Kept::HealthCheck { node_port });
     }
+    kept
+}
+
+/// Whether a Service loses a port by changing from `old` to `new`, or by its deletion.
+pub fn gives_up(old: &Spec, new: Option<&Spec>) -> bool {
+    (old.has_node_ports() && !new.is_some_and(Spec::allocates))
+        || (old.health_check().is_some() && !new.is_some_and(Spec::needs_health_check))
+}
+
+/// Whether a Service that changes from `old`, or is created, needs a kind of port that it does not have.
+pub fn takes_up(old: Option<&Spec>, new: &Spec) -> bool {
+    let lacks_a_port = new.allocates() && new.ports().iter().any(|port| port.node_port().is_none());
+    (lacks_a_port && !old.is_some_and(Spec::has_node_ports))
+        || (new.lacks_health_check() && old.and_then(Spec::health_check).is_none())
+}
+
+/// As [`keep`], from a spec that was given up earlier.
+fn give_back(remembered: &Spec, old: Option<&Spec>, new: &Spec) -> Vec<Kept> {
+    // A create fails on one NodePort for two port numbers, though their protocols differ.
+    let mut numbers: HashMap<_, _> =
+        new.ports().iter().filter_map(|port| Some((port.node_port()?, port.port))).collect();
+    let mut kept = keep(remembered, new);
+    kept.retain(|kept| match *kept {
+        Kept::Port { index, node_port } => {
+            let number = new.ports()[index].port;
+            !old.is_some_and(Spec::has_node_ports) && *numbers.entry(node_port).or_insert(number) == number
+        }
+        Kept::HealthCheck { .. } => old.and_then(Spec::health_check).is_none(),
+    });
     kept
 }
 

@@ -145,3 +145,23 @@ fn change_that_gives_node_ports_up_is_left_alone() {
         assert_eq!(keep(&old, &spec(new)), []);
     }
 }
+
+#[test]
+fn only_what_was_given_up_is_given_back_and_never_so_that_a_create_fails() {
+    let spec = |json: &str| serde_json::from_str::<super::Spec>(json).unwrap();
+    let local = r#""type":"LoadBalancer","externalTrafficPolicy":"Local""#;
+    let was = spec(&format!(
+        r#"{{{local},"healthCheckNodePort":30009,"ports":[{{"name":"t","port":53,"nodePort":30001}},{{"name":"u","port":53,"protocol":"UDP","nodePort":30001}}]}}"#
+    ));
+    let returning = |udp| {
+        spec(&format!(r#"{{{local},"ports":[{{"name":"t","port":53}},{{"name":"u","port":{udp},"protocol":"UDP"}}]}}"#))
+    };
+    let back = |old, new| super::give_back(&was, old, &new).iter().map(super::Kept::node_port).collect::<Vec<_>>();
+    let (inside, plain) =
+        (spec(r#"{"type":"ClusterIP"}"#), spec(r#"{"type":"NodePort","ports":[{"port":53,"nodePort":30005}]}"#));
+    assert_eq!(back(None, returning(53)), [30001, 30001, 30009]);
+    assert_eq!(back(Some(&inside), returning(54)), [30001, 30009]);
+    assert_eq!(back(Some(&plain), returning(53)), [30009]);
+    assert!([None, Some(&inside), Some(&plain)].into_iter().all(|new| super::gives_up(&was, new)));
+    assert!(!super::gives_up(&was, Some(&returning(53))) && !super::takes_up(Some(&was), &returning(53)));
+}

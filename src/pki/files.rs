@@ -15,9 +15,8 @@ const POLL: Duration = Duration::from_secs(2);
 
 /// Reads `tls.crt`, `tls.key` and `ca.crt` in `folder`. Files that turn bad later leave the last good ones in force.
 pub fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Result<Credentials> {
-    let parse = |files: &TlsFiles| Identity::from_pem(&files.chain, &files.key, files.ca.clone());
     let mut in_force = TlsFiles::read(&folder)?;
-    let first = parse(&in_force).with_context(|| format!("cannot use the files in {}", folder.display()))?;
+    let first = in_force.identity().with_context(|| format!("cannot use the files in {}", folder.display()))?;
     let (sender, credentials) = watch::channel(first);
     tasks.spawn(async move {
         let mut complaint = String::new();
@@ -25,7 +24,7 @@ pub fn from_files(tasks: &mut JoinSet<()>, folder: PathBuf) -> anyhow::Result<Cr
             tokio::time::sleep(POLL).await;
             let loaded = match TlsFiles::read(&folder) {
                 Ok(files) if files == in_force => continue,
-                files => files.and_then(|files| Ok((parse(&files)?, files))),
+                files => files.and_then(|files| Ok((files.identity()?, files))),
             };
             match loaded.map_err(|error| format!("{error:#}")) {
                 Ok((identity, files)) => {
@@ -53,6 +52,11 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
+    /// Fails unless a server could use them.
+    pub fn identity(&self) -> anyhow::Result<std::sync::Arc<Identity>> {
+        Identity::from_pem(&self.chain, &self.key, self.ca.clone())
+    }
+
     pub fn read(folder: &Path) -> anyhow::Result<Self> {
         let read = |name| {
             let path = folder.join(name);

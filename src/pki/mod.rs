@@ -71,7 +71,7 @@ pub fn certificates(pem: &str) -> anyhow::Result<Chain> {
     Ok(found)
 }
 
-fn validity(certificate: &CertificateDer) -> anyhow::Result<(Timestamp, Timestamp)> {
+pub fn validity(certificate: &CertificateDer) -> anyhow::Result<(Timestamp, Timestamp)> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
     let validity = parsed.validity();
     Ok((

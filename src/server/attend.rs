@@ -96,6 +96,7 @@ impl Session {
                     .await?;
                 tokio::time::sleep(ORDER_INTERVAL).await;
             }
+            ToServer::Inhibited { since } => self.desk.hub.note_inhibition(&self.node, since),
             ToServer::Unknown => {}
         }
         Ok(())

@@ -11,6 +11,7 @@ use actix_web::web::{self, Data};
 use actix_web::{App, HttpServer};
 use futures::TryFutureExt;
 
+use crate::nodeport::Memory;
 use crate::pki::{Chain, Credentials, tls};
 use crate::web::no_such_path;
 use crate::{admission, api};
@@ -21,12 +22,18 @@ const KEEP_ALIVE: Duration = Duration::from_secs(120);
 const MAX_WORKERS: usize = 4;
 
 /// The webhooks and the API.
-pub fn doors(socket: TcpListener, credentials: Credentials, state: api::State) -> std::io::Result<Server> {
-    let state = Data::new(state);
+pub fn doors(
+    socket: TcpListener,
+    credentials: Credentials,
+    state: api::State,
+    memory: Memory,
+) -> std::io::Result<Server> {
+    let (state, memory) = (Data::new(state), Data::new(memory));
     let app = move || {
         let closing = state.closing.clone();
         App::new()
             .app_data(state.clone())
+            .app_data(memory.clone())
             .configure(admission::routes)
             .configure(api::routes)
             .default_service(web::to(no_such_path))

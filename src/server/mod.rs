@@ -22,8 +22,9 @@ use tracing::info;
 
 use crate::cluster::{Cache, leader, replicas};
 use crate::node::{autonomy, machines, port_record};
+use crate::nodeport::Memory;
 use crate::pki::{self, ClusterTrust, Lifetimes};
-use crate::tunnel::{Doorkeeper, Hub, Listener, balance, egress, peers};
+use crate::tunnel::{Doorkeeper, Hub, Listener, balance, egress, peers, thread};
 use crate::upgrade::{Desk, rollout};
 use crate::web::probes::{self, Health};
 use crate::{api, keys};
@@ -63,6 +64,9 @@ pub struct Options {
     /// Image pulls at a time, across all nodes and DaemonSets
     #[arg(long, value_name = "COUNT", env = "HOLDFAST_MAX_PULLS", default_value = "20")]
     max_pulls: std::num::NonZeroUsize,
+    /// How long a Service can have its NodePorts back after giving them up; 0 for not at all
+    #[arg(long, value_name = "DURATION", env = "HOLDFAST_NODE_PORT_MEMORY", default_value = "10m", value_parser = keys::duration)]
+    node_port_memory: Duration,
     /// How long to go on serving after SIGTERM, while the cluster stops sending calls here
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN", default_value = "5s", value_parser = keys::duration)]
     drain: Duration,
@@ -125,9 +129,12 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
         doorkeeper,
         attend::attendant(cache.clone(), desk.clone(), claim.clone()),
     );
-    tasks.spawn(listener.run(tokio::net::TcpListener::from_std(tunnel)?));
+
     let alive = replicas::watch(&mut tasks, &client);
-    tasks.spawn(peers::follow_peers(hub.clone(), peers::replica_dialer(credentials.clone()), alive.clone()));
+    thread::with(|| {
+        tasks.spawn(peers::follow_peers(hub.clone(), peers::replica_dialer(credentials.clone()), alive.clone()));
+        tokio::net::TcpListener::from_std(tunnel).map(|socket| tasks.spawn(listener.run(socket)))
+    })?;
     tasks.spawn(replicas::announce(
         client.clone(),
         name.clone(),
@@ -143,7 +150,8 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     }
 
     let state = api::State { client: client.clone(), cache: cache.clone(), desk, trust, closing: stop.clone() };
-    let doors = http::doors(https, credentials.clone(), state)?;
+    let memory = Memory { client: client.clone(), span: options.node_port_memory.try_into()? };
+    let doors = http::doors(https, credentials.clone(), state, memory)?;
     let doors_handle = doors.handle();
     tasks.spawn(doors.map(drop));
     let lead = {

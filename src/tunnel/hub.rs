@@ -55,6 +55,7 @@ struct Session {
     id: u64,
     since: Timestamp,
     version: String,
+    inhibited_since: Option<Timestamp>,
     opener: Opener,
     superseded: CancellationToken,
 }
@@ -144,9 +145,10 @@ impl Hub {
         let since = Timestamp::now().max(after.unwrap_or(Timestamp::MIN));
         state.last_id += 1;
         let id = state.last_id;
-        if let Some(old) =
-            state.local.insert(node.clone(), Session { id, since, version, opener, superseded: superseded.clone() })
-        {
+        if let Some(old) = state.local.insert(
+            node.clone(),
+            Session { id, since, version, inhibited_since: None, opener, superseded: superseded.clone() },
+        ) {
             old.superseded.cancel();
         }
         self.publish(&state, News::Session { node: node.clone(), since: Some(since) });
@@ -169,6 +171,12 @@ impl Hub {
         (rows.chain(state.draining.then_some(News::Draining)).collect(), self.news.subscribe())
     }
 
+    pub fn note_inhibition(&self, node: &NodeName, since: Option<Timestamp>) {
+        if let Some(session) = self.state.lock().local.get_mut(node) {
+            session.inhibited_since = since;
+        }
+    }
+
     /// This replica's sessions.
     pub fn details(&self) -> Vec<Detail> {
         let state = self.state.lock();
@@ -177,6 +185,7 @@ impl Hub {
             replica: self.name.clone().unwrap_or_default(),
             since: session.since,
             version: session.version.clone(),
+            inhibited_since: session.inhibited_since,
             round_trip_micros: session.opener.round_trip().map(|time| time.as_micros() as u64),
         };
         state.local.iter().map(detail).collect()

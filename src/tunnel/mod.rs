@@ -20,6 +20,7 @@ mod socket;
 mod stream;
 #[cfg(test)]
 mod tests;
+pub mod thread;
 pub mod wire;
 
 pub use self::address::{Address, DEFAULT_PORT};

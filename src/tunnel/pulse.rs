@@ -59,7 +59,7 @@ impl<IO: AsyncRead + Unpin> AsyncRead for Listening<IO> {
 
 impl<IO: AsyncWrite + Unpin> AsyncWrite for Listening<IO> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, data)
+        self.as_mut().poll_write_vectored(cx, &[io::IoSlice::new(data)])
     }
 
     fn poll_write_vectored(
@@ -67,6 +67,8 @@ impl<IO: AsyncWrite + Unpin> AsyncWrite for Listening<IO> {
         cx: &mut Context,
         data: &[io::IoSlice],
     ) -> Poll<io::Result<usize>> {
+        // Frames that queue in TLS would stand in front of every other stream's.
+        ready!(Pin::new(&mut self.io).poll_flush(cx))?;
         Pin::new(&mut self.io).poll_write_vectored(cx, data)
     }
 

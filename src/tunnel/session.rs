@@ -38,6 +38,9 @@ pub struct SessionStatus {
     /// The agent's version, as it states it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub agent_version: String,
+    /// When the node's oldest inhibit file was written, by its own clock. Unset while it has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inhibited_since: Option<Time>,
 }
 
 impl Session {
@@ -72,6 +75,7 @@ impl Session {
                     replica: detail.replica,
                     round_trip_micros,
                     agent_version: detail.version,
+                    inhibited_since: detail.inhibited_since.map(Time),
                 },
             )
         }));

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream};
@@ -12,13 +13,21 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::relay::{End, Sink, Source};
 
+/// Other streams wait while a frame is sent, so on a link that takes this long over a chunk the frames are small.
+const SLOW: Duration = Duration::from_millis(20);
+const SLOW_FRAME: usize = 16 << 10;
+
 pub struct Stream {
     send: Sender,
     receive: Receiver,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
-struct Sender(SendStream<Bytes>);
+struct Sender {
+    stream: SendStream<Bytes>,
+    /// The last chunk had to wait long.
+    is_slow: bool,
+}
 
 struct Receiver {
     stream: RecvStream,
@@ -27,7 +36,11 @@ struct Receiver {
 
 impl Stream {
     pub(super) fn new(send: SendStream<Bytes>, receive: RecvStream, slot: Option<OwnedSemaphorePermit>) -> Self {
-        Self { send: Sender(send), receive: Receiver { stream: receive, unread: Bytes::new() }, _slot: slot }
+        Self {
+            send: Sender { stream: send, is_slow: false },
+            receive: Receiver { stream: receive, unread: Bytes::new() },
+            _slot: slot,
+        }
     }
 }
 
@@ -56,11 +69,11 @@ impl Receiver {
 impl Sender {
     /// How many of `wanted` bytes may be sent; at least one.
     fn poll_room(&mut self, cx: &mut Context, wanted: usize) -> Poll<io::Result<usize>> {
-        self.0.reserve_capacity(wanted);
-        while self.0.capacity() == 0 {
-            ready!(self.0.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?.map_err(broken)?;
+        self.stream.reserve_capacity(wanted);
+        while self.stream.capacity() == 0 {
+            ready!(self.stream.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?.map_err(broken)?;
         }
-        Poll::Ready(Ok(self.0.capacity().min(wanted)))
+        Poll::Ready(Ok(self.stream.capacity().min(wanted)))
     }
 }
 
@@ -76,7 +89,7 @@ impl AsyncWrite for Stream {
             return Poll::Ready(Ok(0));
         }
         let length = ready!(self.send.poll_room(cx, data.len()))?;
-        self.send.0.send_data(Bytes::copy_from_slice(&data[..length]), false).map_err(broken)?;
+        self.send.stream.send_data(Bytes::copy_from_slice(&data[..length]), false).map_err(broken)?;
         Poll::Ready(Ok(length))
     }
 
@@ -85,7 +98,7 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(self.send.0.send_data(Bytes::new(), true).map_err(broken))
+        Poll::Ready(self.send.stream.send_data(Bytes::new(), true).map_err(broken))
     }
 }
 
@@ -95,7 +108,7 @@ impl End for Stream {
     }
 
     fn abort(&mut self) {
-        self.send.0.send_reset(Reason::CANCEL);
+        self.send.stream.send_reset(Reason::CANCEL);
     }
 }
 
@@ -107,18 +120,20 @@ impl Source for &mut Receiver {
 
 impl Sink for &mut Sender {
     async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
+        let (started, frame) = (Instant::now(), if self.is_slow { SLOW_FRAME } else { usize::MAX });
         while !data.is_empty() {
             let length = poll_fn(|cx| self.poll_room(cx, data.len())).await?;
-            self.0.send_data(data.split_to(length), false).map_err(broken)?;
+            self.stream.send_data(data.split_to(length.min(frame)), false).map_err(broken)?;
         }
+        self.is_slow = started.elapsed() > SLOW;
         Ok(())
     }
 
     async fn finish(&mut self) -> io::Result<()> {
-        self.0.send_data(Bytes::new(), true).map_err(broken)
+        self.stream.send_data(Bytes::new(), true).map_err(broken)
     }
 
     async fn gone(&mut self) {
-        let _ = poll_fn(|cx| self.0.poll_reset(cx)).await;
+        let _ = poll_fn(|cx| self.stream.poll_reset(cx)).await;
     }
 }

@@ -81,6 +81,7 @@ pub struct Detail {
     pub since: Timestamp,
     pub version: String,
     pub round_trip_micros: Option<u64>,
+    pub inhibited_since: Option<Timestamp>,
 }
 
 pub async fn send(io: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {

@@ -10,10 +10,11 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 
 use super::hold::Hold;
-use super::order::{Order, Refusal, Situation, Verb};
+use super::order::{Order, Situation, Verb};
 use super::policy::Policy;
 use super::release::Release;
 use super::state::{Phase, State};
+use crate::cluster::Refusal;
 use crate::cluster::events::{self, Severity};
 use crate::cluster::{NodeFacts, NodeName, PodFacts, Uid, refusal_code};
 use crate::keys;

@@ -19,7 +19,7 @@ pub mod wire;
 
 pub use self::desk::{Caller, Desk};
 pub use self::erase::erase;
-pub use self::order::{Order, Refusal, Verb};
+pub use self::order::{Order, Verb};
 pub use self::plan::Outcome;
 pub use self::state::Phase;
 pub use self::view::{LATEST, PodUpgrade, PodUpgradeSpec};

@@ -7,7 +7,7 @@ use super::hold::Hold;
 use super::release::Release;
 use super::state::{Phase, Request, State};
 use super::view::LATEST;
-use crate::cluster::{PodFacts, Uid};
+use crate::cluster::{PodFacts, Refusal, Uid};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,28 +34,6 @@ pub struct Order {
     pub revision: Option<String>,
     /// It was taken while the node was offline, so nobody is there to hear a refusal.
     pub deferred: bool,
-}
-
-/// An HTTP status and its explanation.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Refusal {
-    pub code: u16,
-    pub message: String,
-}
-
-impl Refusal {
-    pub fn new(code: u16, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
-    }
-}
-
-impl From<kube::Error> for Refusal {
-    fn from(error: kube::Error) -> Self {
-        // The API server's 401 or 403 is about Holdfast's own account, not the caller's.
-        let code =
-            crate::cluster::refusal_code(&error).map_or(503, |code| if matches!(code, 401 | 403) { 500 } else { code });
-        Self::new(code, crate::cluster::describe(error))
-    }
 }
 
 pub struct Situation<'a> {

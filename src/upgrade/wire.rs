@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Order, PodUpgrade, Refusal};
+use super::{Order, PodUpgrade};
+use crate::cluster::Refusal;
 
 /// Room for the most pods that a node can have.
 pub const MAX_POD_LIST: u32 = 32 << 20;
@@ -39,6 +40,10 @@ pub enum ToServer {
     Call {
         id: u64,
         order: Order,
+    },
+    /// When the oldest inhibit file was written. It is sent when it changes.
+    Inhibited {
+        since: Option<jiff::Timestamp>,
     },
     #[serde(other)]
     Unknown,

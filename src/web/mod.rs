@@ -10,7 +10,7 @@ use actix_web::{HttpRequest, HttpResponse, ResponseError};
 use serde_json::{Value, json};
 
 pub use self::body::{check_depth, read_body};
-use crate::upgrade::Refusal;
+use crate::cluster::Refusal;
 
 impl Refusal {
     pub fn status(&self) -> Value {

@@ -23,7 +23,7 @@ pub fn serve(socket: TcpListener, health: Arc<Health>) -> anyhow::Result<Server>
     let tasks = PullingGauge::new(
         "holdfast_tasks",
         "Tasks that are running.",
-        Box::new(move || runtime.num_alive_tasks() as f64),
+        Box::new(move || (runtime.num_alive_tasks() + crate::tunnel::thread::tasks()) as f64),
     );
     prometheus::register(Box::new(tasks?))?;
     let app = move || {

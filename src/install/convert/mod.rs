@@ -22,6 +22,7 @@ pub use self::job::Setback;
 use self::job::{Errand, POLL, Servant};
 use self::plan::{CacheStep, Names, Task, Wish};
 use super::Choices;
+use super::rivals;
 use super::settings::Settings;
 use crate::cluster::{PodFacts, describe, gone_is_fine};
 use crate::keys::{self, NAMESPACE};
@@ -112,7 +113,9 @@ impl Conversion {
     pub async fn plan(&self) -> anyhow::Result<Plan> {
         let client = &self.client;
         let mut problems = Vec::from_iter(prechecks::missing_rights(client).await?);
-        problems.extend(prechecks::rivals(client).await);
+        // Without the right to look, that is the problem.
+        problems
+            .extend(rivals::find(client).await.into_iter().flatten().map(|rival| format!("{rival}; {}", rivals::CURE)));
         let settings =
             Settings::resolve(Some(client), &self.choices).await.map_err(|error| problems.push(error.to_string())).ok();
         let image = settings.as_ref().and_then(|settings| settings.image.clone());

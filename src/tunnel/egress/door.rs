@@ -10,11 +10,12 @@ use anyhow::{Context, ensure};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsStream};
 use tracing::{info, warn};
 
 use super::{Options, Router};
+use crate::accept;
 use crate::pki::{Roots, TlsFiles, tls};
 use crate::tunnel::Socket;
 
@@ -23,66 +24,32 @@ const MAX_HANDSHAKES: usize = 1000;
 
 pub(super) fn open(tasks: &mut JoinSet<()>, options: Options, router: &Arc<Router>) -> anyhow::Result<()> {
     if let Some(path) = options.socket {
-        let (door, router) = (
-            Arc::new(UnixDoor::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?),
-            router.clone(),
-        );
+        let door = UnixDoor::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
         info!(socket = %path.display(), "listening for kube-apiserver");
-        tasks.spawn(accept_each(
-            move || {
-                let door = door.clone();
-                async move { door.accept().await }
-            },
-            move |caller| {
-                let router = router.clone();
-                async move { router.serve(Socket::new(caller)).await }
-            },
-        ));
+        let router = router.clone();
+        tasks.spawn(
+            async move { accept::each(|| door.accept(), |caller| router.clone().serve(Socket::new(caller))).await },
+        );
     }
     if let Some((address, folder)) = options.listen.zip(options.listen_tls_dir) {
         let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
-        let (listener, router) = (Arc::new(TcpListener::from_std(listener)?), router.clone());
+        let (listener, router) = (TcpListener::from_std(listener)?, router.clone());
         let guard = Arc::new(Guard { folder, names: options.client_name, handshakes: Semaphore::new(MAX_HANDSHAKES) });
         guard.settings().context("cannot use --listen-tls-dir")?;
         info!(%address, "listening for kube-apiserver");
-        tasks.spawn(accept_each(
-            move || {
-                let listener = listener.clone();
-                async move { listener.accept().await }
-            },
-            move |(tcp, from)| {
-                let (guard, router) = (guard.clone(), router.clone());
-                async move {
-                    match guard.admit(tcp).await {
-                        Ok(caller) => router.serve(caller).await,
-                        Err(error) => warn!(%from, reason = format!("{error:#}"), "refused an egress connection"),
-                    }
+        let serve = move |(tcp, from)| {
+            let (guard, router) = (guard.clone(), router.clone());
+            async move {
+                match guard.admit(tcp).await {
+                    Ok(caller) => router.serve(caller).await,
+                    Err(error) => warn!(%from, reason = format!("{error:#}"), "refused an egress connection"),
                 }
-            },
-        ));
+            }
+        };
+        tasks.spawn(async move { accept::each(|| listener.accept(), serve).await });
     }
     Ok(())
-}
-
-/// Serves each connection in a task that ends when this future is dropped.
-pub async fn accept_each<C, A, S>(accept: impl Fn() -> A, serve: impl Fn(C) -> S)
-where
-    A: Future<Output = io::Result<C>>,
-    S: Future<Output = ()> + Send + 'static,
-{
-    let mut callers = JoinSet::new();
-    loop {
-        let accepted = tokio::select! {
-            accepted = accept() => accepted,
-            Some(_) = callers.join_next() => continue,
-        };
-        match accepted.map(|caller| drop(callers.spawn(serve(caller)))) {
-            Ok(()) => continue,
-            Err(error) => warn!(%error, "cannot accept a connection"),
-        }
-        sleep(Duration::from_millis(100)).await;
-    }
 }
 
 /// A socket file for this user alone, which goes when this does.

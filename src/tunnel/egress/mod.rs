@@ -17,7 +17,6 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::atlas::{Atlas, Place};
-pub use self::door::accept_each;
 pub use self::router::Router;
 use self::upstream::Upstream;
 use super::Hub;
@@ -64,7 +63,7 @@ pub fn start(tasks: &mut JoinSet<()>, options: Options, client: &Client, hub: Ar
     empty.direct.clone_from(&options.direct);
     let atlas = watch::Sender::new(empty);
     let router = Arc::new(Router::new(hub, atlas.subscribe(), upstream));
-    door::open(tasks, options, &router)?;
+    super::thread::with(|| door::open(tasks, options, &router))?;
 
     let (nodes, pods, services) = (atlas.clone(), atlas.clone(), atlas);
     tasks.spawn(follow(Api::<Node>::all(client.clone()), Config::default(), Place::from, move |update| {

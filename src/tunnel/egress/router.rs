@@ -81,7 +81,7 @@ impl Router {
     }
 
     /// Serves a caller that starts with `CONNECT`.
-    pub(super) async fn serve(&self, mut caller: Socket) {
+    pub(super) async fn serve(self: Arc<Self>, mut caller: Socket) {
         let head = timeout(HEAD_TIMEOUT, caller.read_target())
             .await
             .unwrap_or_else(|_| Err(anyhow!("no request within {HEAD_TIMEOUT:?}")));

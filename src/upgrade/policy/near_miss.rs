@@ -1,5 +1,7 @@
 //! Finds keys that were probably meant for Holdfast, but that it will not read.
 
+use std::sync::LazyLock;
+
 use super::Annotations;
 use crate::keys::daemon_set::{ALL, OTA, UPGRADE_STRATEGY};
 
@@ -23,30 +25,37 @@ pub fn misplaced_keys(annotations: &Annotations, elsewhere: &[(&str, &Annotation
     warnings
 }
 
+fn bare(name: &str) -> String {
+    name.replace(['-', '_', '.'], "")
+}
+
+/// How many slips part the two, unless it is more than `most`. Lengths rule out most pairs, at far less cost.
+fn slips(a: &str, b: &str, most: usize) -> Option<usize> {
+    (a.len().abs_diff(b.len()) <= most).then(|| strsim::osa_distance(a, b)).filter(|slips| *slips <= most)
+}
+
 fn meant_by(key: &str) -> Option<&'static str> {
+    static KNOWN: LazyLock<[(&str, String, String); ALL.len()]> = LazyLock::new(|| {
+        ALL.map(|known| (known, bare(known.rsplit('/').next().unwrap_or(known)), bare(&known.replace('/', ""))))
+    });
     let key = key.to_ascii_lowercase();
     let (prefix, name) = key.rsplit_once('/').unwrap_or(("", &key));
     let ours = prefix.contains("yurt")
         || prefix.contains("holdfast")
-        || ["apps.openyurt.io", "holdfast.dev"].iter().any(|known| strsim::damerau_levenshtein(prefix, known) <= 2);
+        || ["apps.openyurt.io", "holdfast.dev"].iter().any(|known| slips(prefix, known, 2).is_some());
     // Another project's key is its own business, however it is named.
     if !ours && !prefix.is_empty() {
         return None;
     }
-    let bare = |name: &str| name.replace(['-', '_', '.'], "");
     let name = bare(name);
     if ours && name == "strategy" {
         return Some(UPGRADE_STRATEGY);
     }
-    let distances = ALL.into_iter().filter_map(|known| {
-        let (known_prefix, known_name) = known.split_once('/')?;
-        let known_name = bare(known_name);
-        let distance =
-            if name == bare(known_prefix) + &known_name { 0 } else { strsim::damerau_levenshtein(&name, &known_name) };
+    let distances = KNOWN.iter().filter_map(|(known, known_name, run_together)| {
         // Short names are too easily somebody else's, with or without a slip.
-        let distinctive = known_name.len() >= 12 || (known == OTA && name.contains("yurt"));
-        let slips = if known_name.len() > 5 { 2 } else { 1 };
-        (distance <= slips && (ours || distinctive)).then_some((distance, known))
+        let distinctive = known_name.len() >= 12 || (*known == OTA && name.contains("yurt"));
+        let most = (ours || distinctive).then_some(if known_name.len() > 5 { 2 } else { 1 })?;
+        Some((if name == *run_together { 0 } else { slips(&name, known_name, most)? }, *known))
     });
     distances.min().map(|(_, known)| known)
 }
