@@ -9,7 +9,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::figure::Target::AtMost;
-use crate::figure::{Figure, median, quantile, spread};
+use crate::figure::{Figure, quantile, spread};
 use crate::harness::*;
 use crate::outside::{self, Agents, Replica, time_until};
 use crate::rest::runtime;
@@ -80,7 +80,7 @@ fn originals() -> Vec<Original> {
     originals.collect()
 }
 
-/// For each of three starts, the seconds until it serves and the most MiB that it has held.
+/// For each of three starts, the seconds until its caches are full and the most MiB that it has held.
 fn starts(originals: &[Original], new_nodes: &[String]) -> (Vec<f64>, Vec<f64>) {
     eprintln!("adding {} nodes and their pods", new_nodes.len());
     originals.iter().for_each(|original| original.copy_for(new_nodes));
@@ -88,9 +88,10 @@ fn starts(originals: &[Original], new_nodes: &[String]) -> (Vec<f64>, Vec<f64>) 
     time_until(|| items(&sh(format!("kubectl get --raw '/api/v1/pods?{selector}'")).json()).len() == DAEMON_SETS);
     let start = |_| {
         let server = Replica::start("", "");
+        let listing = time_until(|| server.process.log().contains("listed the pods"));
         time_until(|| server.process.log().contains("\"leading\":true"));
         sleep(Duration::from_secs(3));
-        let cost = (server.seconds_to_start, mebibytes(server.process.pid(), "VmHWM"));
+        let cost = (server.seconds_to_start + listing, mebibytes(server.process.pid(), "VmHWM"));
         server.stop();
         cost
     };
@@ -111,11 +112,12 @@ pub fn measure() -> Vec<Figure> {
     let mut figures = vec![
         Figure::new(&format!("fleet: peak MiB for {size}"), quantile(&peaks, 1.0), AtMost(150.0), spread(&peaks)),
         growth("memory", "MiB", &peaks, few_mebibytes),
-        growth("time to start", "s", &seconds, few_seconds),
+        growth("time to fill the caches", "s", &seconds, few_seconds),
     ];
 
     eprintln!("starting {} agents", nodes.len());
     let (server, mut agents) = (Replica::start("", ""), Agents::new());
+    time_until(|| server.process.log().contains("\"leading\":true"));
     sleep(Duration::from_secs(5));
     let alone = mebibytes(server.process.pid(), "VmRSS");
     agents.start_all(&nodes, &server);
@@ -130,7 +132,7 @@ pub fn measure() -> Vec<Figure> {
     drop(server);
     let server = Replica::start("", "");
     let (reading, dialling) = (server.seconds_to_start, time_until(|| server.sessions() == nodes.len()));
-    let detail = format!("{reading:.1} s to read the cluster, which took {:.1} s without agents", median(&seconds));
+    let detail = format!("the replica served after {reading:.1} s");
     figures.push(Figure::new(
         "fleet: s from a kill until all agents are back",
         reading + dialling,

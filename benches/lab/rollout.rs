@@ -42,7 +42,7 @@ pub fn measure() -> Vec<Figure> {
                 json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": budget}});
         }
         state.lock().most_unavailable = 0;
-        sh("kubectl replace -f - <<<\"${manifest:=$(cat)}\" || kubectl create -f - <<<\"$manifest\"").stdin(set).ok();
+        sh("kubectl apply -f -").stdin(set).ok();
     };
     let upgraded = |image: &str| state.lock().serving.values().filter(|(_, runs)| runs == image).count();
     let roll = |image: &str, auto: bool| {

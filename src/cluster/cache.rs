@@ -20,6 +20,7 @@ pub struct Cache {
     nodes: RwLock<HashMap<NodeName, Arc<NodeFacts>>>,
     daemon_sets: RwLock<HashMap<Uid, Arc<DaemonSet>>>,
     pods: RwLock<Pods>,
+    pods_listed: watch::Sender<bool>,
     /// Any node changed.
     pub nodes_changed: watch::Sender<()>,
     /// Any DaemonSet changed.
@@ -31,11 +32,10 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Returns once everything has been listed.
+    /// Returns once nodes and DaemonSets have been listed. Pods take far longer, and no webhook or agent waits for them.
     pub async fn start(tasks: &mut JoinSet<()>, client: &Client) -> Arc<Self> {
         let cache = Arc::new(Self::default());
         let (mut nodes, mut daemon_sets) = (cache.nodes_changed.subscribe(), cache.daemon_sets_changed.subscribe());
-        let (pods_listed, mut pods) = watch::channel(());
 
         let this = cache.clone();
         tasks.spawn(follow(Api::<Node>::all(client.clone()), Config::default(), NodeFacts::from, move |update| {
@@ -49,10 +49,17 @@ impl Cache {
         let trim = |pod: Pod| PodFacts::from(&pod);
         tasks.spawn(follow(Api::all(client.clone()), Config::default().page_size(200), trim, move |update| {
             this.update_pods(update);
-            pods_listed.send_replace(());
+            if this.pods_listed.send_if_modified(|listed| !std::mem::replace(listed, true)) {
+                tracing::info!("listed the pods");
+            }
         }));
-        let _ = tokio::join!(nodes.changed(), daemon_sets.changed(), pods.changed());
+        let _ = tokio::join!(nodes.changed(), daemon_sets.changed());
         cache
+    }
+
+    /// Until then the cache shows no pods at all.
+    pub async fn until_pods_are_listed(&self) {
+        let _ = self.pods_listed.subscribe().wait_for(|listed| *listed).await;
     }
 
     pub fn node(&self, name: &NodeName) -> Option<Arc<NodeFacts>> {

@@ -61,14 +61,17 @@ impl Session {
         let mut changed = self.cache.node_changed.subscribe(&self.node);
         let serving = async {
             let mut stale = true;
+            // Their arrival would make every agent's list stale again.
+            self.cache.until_pods_are_listed().await;
+            changed.mark_unchanged();
             loop {
                 tokio::select! {
-                    _ = changed.changed() => stale = true,
-                    () = sleep_until(self.next_list), if stale && self.digest.is_some() => {
-                        stale = !Box::pin(self.send_pods(&mut writer)).await?;
-                    }
-                    Some(message) = messages.recv() => Box::pin(self.handle(message, &mut writer)).await?,
-                }
+                _ = changed.changed() => stale = true,
+                                    () = sleep_until(self.next_list), if stale && self.digest.is_some() => {
+                                        stale = !Box::pin(self.send_pods(&mut writer)).await?;
+                                    }
+                                    Some(message) = messages.recv() => Box::pin(self.handle(message, &mut writer)).await?,
+                                }
             }
         };
         tokio::select! {

@@ -155,7 +155,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
     let doors_handle = doors.handle();
     tasks.spawn(doors.map(drop));
     let lead = {
-        let (client, hub, max_pulls) = (client.clone(), hub.clone(), options.max_pulls.get());
+        let (client, cache, hub, max_pulls) = (client.clone(), cache.clone(), hub.clone(), options.max_pulls.get());
         move || {
             let publisher = publish::run(client.clone(), credentials.clone(), addresses.clone());
             let rollouts = rollout::run(client.clone(), cache.clone(), hub.clone(), max_pulls);
@@ -164,7 +164,11 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
             futures::future::join4(publisher, rollouts, autonomy, machines).map(drop)
         }
     };
-    let mut campaign = tokio::spawn(leader::campaign(client.clone(), name.clone(), stop.clone(), lead));
+    let (campaigning, stopping) = (leader::campaign(client.clone(), name.clone(), stop.clone(), lead), stop.clone());
+    let mut campaign = tokio::spawn(async move {
+        stopping.run_until_cancelled(cache.until_pods_are_listed()).await;
+        campaigning.await;
+    });
     health.set_ready(true);
     info!("serving");
 

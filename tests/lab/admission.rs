@@ -52,7 +52,10 @@ fn every_node_port_case_holds() {
                 checked += 1;
             }
         }
-        scene.sh("kubectl delete services --all").ok();
+        // Opting out first, or the next round would inherit these ports.
+        scene
+            .sh("kubectl annotate services --all holdfast.dev/keep-node-ports=false; kubectl delete services --all")
+            .ok();
     }
     assert!(checked > 40, "{checked}");
 }

@@ -108,7 +108,7 @@ fn ec2_decides_by_instance_id_or_private_name_and_a_wrong_account_stops_it() {
     let _reinstall = scene.reinstall_afterwards();
     let endpoint = "http://127.0.0.1:25000";
     let _moto =
-        sh("MOTO_EC2_LOAD_DEFAULT_AMIS=false exec $LAB_TOOLS/moto/bin/moto_server -H 127.0.0.1 -p 25000").spawn();
+        sh("MOTO_EC2_LOAD_DEFAULT_AMIS=false exec $LAB_TOOLS/python/bin/moto_server -H 127.0.0.1 -p 25000").spawn();
     let ec2 = |call: &str| {
         sh(format!(
             "curl -sSf --aws-sigv4 aws:amz:us-east-1:ec2 -u a:b {endpoint} -d 'Version=2016-11-15&Action={call}'"

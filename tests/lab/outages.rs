@@ -32,7 +32,9 @@ fn with_every_replica_lost_only_risky_writes_fail_and_a_waiting_request_survives
     sh("kubectl -n kube-system create --dry-run=server -f -").stdin(Set::manifest(&[], json!({STRATEGY: "ota"}))).ok();
     sh("kubectl -n kube-system create -f -").stdin(web("a")).ok();
     sh("kubectl -n kube-system replace -f -; kubectl -n kube-system delete service web").stdin(web("renamed")).ok();
+    scene.sh("kubectl replace --force -f -").stdin(web("a")).ok();
     scene.sh("holdfast status").fails_with("servers do not answer");
+    assert_has(&sh("holdfast doctor").exits(1), "Cure: get the servers running");
 
     sh("kubectl -n holdfast-system scale deployment holdfast-server --replicas 2").ok();
     set.until_shows(node, "Waiting");

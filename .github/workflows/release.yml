@@ -1,0 +1,45 @@
+# A tag such as v0.1.0 makes a draft release: the program and its image for each architecture, and the chart.
+name: release
+on:
+  push:
+    tags: ["v*"]
+permissions: {}
+
+jobs:
+  build:
+    permissions: {contents: read}
+    strategy:
+      matrix:
+        # The older Ubuntu, so that the program runs on an older glibc.
+        include:
+          - {architecture: amd64, runner: ubuntu-22.04}
+          - {architecture: arm64, runner: ubuntu-22.04-arm}
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update && sudo apt-get install -y nftables && rustup default 1.95
+      - name: Build
+        env:
+          NAME: holdfast-${{ github.ref_name }}-linux-${{ matrix.architecture }}
+        run: |
+          hack/image "" "dist/$NAME-image.tar"
+          test "$(target/release/holdfast --version)" = "holdfast ${GITHUB_REF_NAME#v}"
+          tar -czf "dist/$NAME.tar.gz" LICENSE -C target/release holdfast
+      - uses: actions/upload-artifact@v4
+        with: {name: "${{ matrix.architecture }}", path: dist}
+
+  publish:
+    needs: build
+    permissions: {contents: write}
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with: {path: dist, merge-multiple: true}
+      - env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          helm package manifests --destination dist
+          cd dist
+          sha256sum -- * >../SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --generate-notes -- * ../SHA256SUMS

@@ -1,0 +1,70 @@
+//! The alerts and the dashboard, with a real Prometheus.
+
+use super::scene;
+use crate::harness::*;
+
+fn shipped(file: &str) -> Value {
+    let path = format!("{}/manifests/monitoring/{file}", env!("CARGO_MANIFEST_DIR"));
+    serde_saphyr::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// The job that the Prometheus Operator makes of the ServiceMonitor.
+fn job() -> Value {
+    let spec = &shipped("service-monitor.yaml")["spec"];
+    let labels: Vec<_> = spec["selector"]["matchLabels"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| format!("{key}={}", text(value)))
+        .collect();
+    let services = json!({
+        "role": "endpoints",
+        "kubeconfig_file": lab_dir().join("admin.kubeconfig"),
+        "selectors": [{"role": "endpoints", "label": labels.join(",")}],
+    });
+    let relabel = json!([
+        {"source_labels": ["__meta_kubernetes_endpoint_port_name"], "regex": spec["endpoints"][0]["port"], "action": "keep"},
+        {"source_labels": ["__meta_kubernetes_service_name"], "target_label": "job"},
+        {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
+        {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
+    ]);
+    json!({"job_name": "operator", "honor_labels": spec["endpoints"][0]["honorLabels"], "kubernetes_sd_configs": [services], "relabel_configs": relabel})
+}
+
+fn series(query: &str) -> Vec<Value> {
+    let reply = sh("curl http://127.0.0.1:9090/api/v1/query --data-urlencode query@-").stdin(query).reply();
+    assert_ne!(reply.code, 400, "{query}: {reply:?}");
+    reply.body["data"]["result"].as_array().cloned().unwrap_or_default()
+}
+
+#[test]
+fn alerts_fire_on_their_causes_and_every_query_finds_its_series() {
+    let scene = scene(Some(1));
+    let rules = shipped("alerts.yaml")["spec"].take();
+    let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": ["rules.json"], "scrape_configs": [job()]});
+    std::fs::write(scene.folder.join("rules.json"), rules.to_string()).unwrap();
+    std::fs::write(scene.folder.join("prometheus.json"), config.to_string()).unwrap();
+    scene.sh("cd $HERE; cp $ROOT/tests/cases/alerts.yaml .; promtool test rules alerts.yaml").ok();
+    let _prometheus =
+        scene.sh("cd $HERE; prometheus --config.file prometheus.json --storage.tsdb.path data --web.listen-address 127.0.0.1:9090").spawn();
+
+    Set::start(&scene, json!({STRATEGY: "auto"}));
+    until(
+        || series(&format!(r#"holdfast_rollout_complete{{namespace="{}"}}"#, scene.namespace)),
+        |found| found.len() == 1,
+    );
+    for panel in shipped("dashboard.json")["panels"].as_array().unwrap() {
+        let query = text(&panel["targets"][0]["expr"]);
+        until(|| (&query, series(&query)), |(_, found)| !found.is_empty());
+    }
+    for query in rules["groups"][0]["rules"].as_array().unwrap().iter().map(|rule| text(&rule["expr"])) {
+        assert_eq!(series(&query), [Value::Null; 0], "{query}");
+        let names =
+            query.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("holdfast_"));
+        // Only a server with a machine provider has those.
+        names
+            .filter(|name| !name.starts_with("holdfast_machine_"))
+            .for_each(|name| assert!(!series(name).is_empty(), "{name}"));
+    }
+    Server::all().iter().for_each(|server| drop(sh("promtool check metrics").stdin(server.metrics() + "\n").ok()));
+}
