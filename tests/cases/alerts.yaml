@@ -1,7 +1,8 @@
 # For promtool. Nothing fires on a healthy cluster, and each alert fires on its cause.
 rule_files: [rules.json]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{job="holdfast",pod="a"}', values: 1x90}
       - {series: 'up{job="holdfast",pod="b"}', values: 0x90}
       - {series: 'holdfast_leader{pod="a"}', values: 1x90}
@@ -16,7 +17,8 @@ tests:
       - {series: holdfast_machine_removal_halted, values: 0x90}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 90m, exp_samples: []}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{job="holdfast"}', values: 0x90}
       - {series: holdfast_leader, values: 0x90}
       - {series: 'holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 86400x90}

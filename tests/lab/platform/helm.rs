@@ -43,10 +43,10 @@ fn upgrade_passes_an_offline_node_and_keeps_the_ca_and_the_cluster_restarts_from
         {mutating,validating}webhookconfiguration/holdfast -o 'jsonpath={..caBundle} {..ca\\.crt}'";
     let (before, away) = (sh(trust).ok(), &scene.nodes[0]);
     away.go_offline();
-    install("--set 'allowPorts={9100}'").ok();
+    install(&format!("--set 'allowPorts={{{}}}'", fastrand::u16(20_000..30_000))).ok();
     let status = "holdfast -n holdfast-system rollout status holdfast-agent --timeout 2m";
     assert_has(&sh(status).ok(), "CompleteWhereReachable");
-    sh(format!("{HELM} get manifest holdfast | kubectl diff --server-side --field-manager helm -f -")).ok();
+    sh(format!("{HELM} get manifest holdfast | kubectl diff --server-side --force-conflicts -f -")).ok();
 
     away.heal();
     sh("lab blackout").ok();

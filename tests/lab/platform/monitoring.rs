@@ -8,7 +8,7 @@ fn shipped(file: &str) -> Value {
     serde_saphyr::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
 }
 
-/// The job that the Prometheus Operator makes of the ServiceMonitor.
+/// The job that the Prometheus Operator makes of the ServiceMonitor. Debian's Prometheus cannot discover targets itself.
 fn job() -> Value {
     let spec = &shipped("service-monitor.yaml")["spec"];
     let labels: Vec<_> = spec["selector"]["matchLabels"]
@@ -17,18 +17,15 @@ fn job() -> Value {
         .iter()
         .map(|(key, value)| format!("{key}={}", text(value)))
         .collect();
-    let services = json!({
-        "role": "endpoints",
-        "kubeconfig_file": lab_dir().join("admin.kubeconfig"),
-        "selectors": [{"role": "endpoints", "label": labels.join(",")}],
+    let endpoints = items(&sh(format!("kubectl get endpoints -A -l {} -o json", labels.join(","))).json()).remove(0);
+    let [addresses, ports] = ["addresses", "ports"].map(|list| endpoints["subsets"][0][list].as_array().unwrap());
+    let port = &ports.iter().find(|port| port["name"] == spec["endpoints"][0]["port"]).unwrap()["port"];
+    let targets = addresses.iter().map(|address| {
+        let labels = json!({"namespace": endpoints["metadata"]["namespace"], "pod": address["targetRef"]["name"]});
+        json!({"targets": [format!("{}:{port}", text(&address["ip"]))], "labels": labels})
     });
-    let relabel = json!([
-        {"source_labels": ["__meta_kubernetes_endpoint_port_name"], "regex": spec["endpoints"][0]["port"], "action": "keep"},
-        {"source_labels": ["__meta_kubernetes_service_name"], "target_label": "job"},
-        {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
-        {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
-    ]);
-    json!({"job_name": "operator", "honor_labels": spec["endpoints"][0]["honorLabels"], "kubernetes_sd_configs": [services], "relabel_configs": relabel})
+    let honor_labels = &spec["endpoints"][0]["honorLabels"];
+    json!({"job_name": name(&endpoints), "honor_labels": honor_labels, "static_configs": targets.collect::<Vec<_>>()})
 }
 
 fn series(query: &str) -> Vec<Value> {
@@ -44,7 +41,7 @@ fn alerts_fire_on_their_causes_and_every_query_finds_its_series() {
     let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": ["rules.json"], "scrape_configs": [job()]});
     std::fs::write(scene.folder.join("rules.json"), rules.to_string()).unwrap();
     std::fs::write(scene.folder.join("prometheus.json"), config.to_string()).unwrap();
-    scene.sh("cd $HERE; cp $ROOT/tests/cases/alerts.yaml .; promtool test rules alerts.yaml").ok();
+    scene.sh("cd $HERE; cp $ROOT/tests/cases/alerts.yaml .; promtool test rules alerts.yaml; promtool check config prometheus.json").ok();
     let _prometheus =
         scene.sh("cd $HERE; prometheus --config.file prometheus.json --storage.tsdb.path data --web.listen-address 127.0.0.1:9090").spawn();
 
