@@ -12,13 +12,13 @@ use crate::figure::{Figure, interleave, median};
 use crate::harness::*;
 
 const REST: Duration = Duration::from_secs(60);
-const AUDIT_POLICY: &str =
-    "{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived], rules: [{level: Metadata,
-    users: ['system:serviceaccount:holdfast-system:holdfast-server'], verbs: [create, update, patch, delete]}]}";
 
 /// kube-apiserver's flags for a log of the servers' writes.
 pub fn audit_flags() -> String {
-    std::fs::write(lab_dir().join("audit.yaml"), AUDIT_POLICY).unwrap();
+    let servers = "system:serviceaccount:holdfast-system:holdfast-server";
+    let writes = json!({"level": "Metadata", "users": [servers], "verbs": ["create", "update", "patch", "delete"]});
+    let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [writes]});
+    std::fs::write(lab_dir().join("audit.yaml"), policy.to_string()).unwrap();
     format!("--audit-policy-file {0}/audit.yaml --audit-log-path {0}/log/audit.log", lab_dir().display())
 }
 

@@ -4,9 +4,6 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
 
 use crate::figure::Figure;
@@ -57,17 +54,12 @@ pub fn measure() -> Vec<Figure> {
     let stock = roll("app:2", false);
 
     let (offline, online): (Vec<_>, Vec<_>) = nodes.iter().cloned().partition(|node| node.ends_with(['0', '3', '6']));
-    let (api, lost) = (
-        Api::<Node>::all(client(&runtime)),
-        json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
-    );
-    for node in &offline {
-        state.lock().online.remove(node);
-        state.lock().serving.remove(node);
-        runtime.block_on(api.patch_status(node, &PatchParams::default(), &Patch::Strategic(&lost))).unwrap();
-    }
+    state.lock().online.retain(|node| online.contains(node));
+    state.lock().serving.retain(|node, _| online.contains(node));
     let (server, mut agents) = (Replica::start("", &format!("--max-pulls {budget}")), Agents::new());
     agents.start_all(&online, &server);
+    let ready = || sh("sleep 2; kubectl get daemonset till -o jsonpath={.status.numberReady}").ok();
+    time_until(|| ready() == online.len().to_string());
     sleep(Duration::from_secs(10));
     let (auto, most) = (roll("app:3", true), state.lock().most_unavailable);
 

@@ -39,7 +39,7 @@ fn gibibyte_arrives_whole() {
     start_pod(&scene, node);
     scene.sh("openssl rand $((1 << 30)) >$HERE/sent").ok();
     let _remove = Undo(format!("rm -f {}/sent", scene.folder.display()));
-    // The command stays until its pod goes. That keeps the close of the exec, which can cut `kubectl cp` short, out of it.
+    // The command stays until its pod goes, since Kubernetes can lose what is still unread when an exec ends.
     let receive = format!(
         "head -c $((1 << 30)) < <(exec kubectl exec {node} -- sh -c 'cat /here/sent; sleep 600' 2>$HERE/errors)"
     );
