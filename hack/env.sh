@@ -23,10 +23,20 @@ as_root() {
 
 lab() { as_root "$ROOT/hack/lab" "$@"; }
 
+programs() { grep -oE '"executable":"[^"]+"' | cut -d'"' -f4; }
+
 # Builds with cargo, and prints the path of the last program that it made.
 built() { # CARGO_ARGUMENTS...
-  (cd "$ROOT" && cargo "$@" --locked --message-format json-render-diagnostics) |
-    grep -oE '"executable":"[^"]+"' | cut -d'"' -f4
+  (cd "$ROOT" && cargo "$@" --locked --message-format json-render-diagnostics) | programs
+}
+
+# Packed relocations save each process a megabyte. They need glibc 2.36, and the image holds this machine's.
+release_binary() {
+  local flags=()
+  if printf '%s\n' "glibc 2.36" "$(getconf GNU_LIBC_VERSION)" | sort -VC; then
+    flags=(-C 'link-arg=-Wl,-z,pack-relative-relocs')
+  fi
+  (cd "$ROOT" && cargo rustc --release --locked --bin holdfast --message-format json-render-diagnostics -- "${flags[@]}") | programs
 }
 
 # Starts a cluster with the named nodes, such as worker-1 and edge-1.

@@ -10,14 +10,14 @@ jobs:
     permissions: {contents: read}
     strategy:
       matrix:
-        # The older Ubuntu, so that the program runs on an older glibc.
         include:
-          - {architecture: amd64, runner: ubuntu-22.04}
-          - {architecture: arm64, runner: ubuntu-22.04-arm}
+          - {architecture: amd64, runner: ubuntu-24.04}
+          - {architecture: arm64, runner: ubuntu-24.04-arm}
     runs-on: ${{ matrix.runner }}
+    container: rust:1.95-bookworm
     steps:
       - uses: actions/checkout@v4
-      - run: sudo apt-get update && sudo apt-get install -y nftables && rustup default 1.95
+      - run: apt-get update && apt-get install -y nftables
       - name: Build
         env:
           NAME: holdfast-${{ github.ref_name }}-linux-${{ matrix.architecture }}

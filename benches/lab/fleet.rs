@@ -15,6 +15,7 @@ use crate::outside::{self, Agents, Replica, time_until};
 use crate::rest::runtime;
 
 const DAEMON_SETS: usize = 10;
+const AGENTS_PER_CORE: usize = 1250;
 
 /// The names of `usual` nodes, or of as many as `BENCH_NODES` says.
 pub fn node_names(usual: usize) -> Vec<String> {
@@ -115,12 +116,14 @@ pub fn measure() -> Vec<Figure> {
         growth("time to fill the caches", "s", &seconds, few_seconds),
     ];
 
+    // Each is a process, and even idle ones take their share of a core.
+    let nodes = &nodes[..nodes.len().min(AGENTS_PER_CORE * std::thread::available_parallelism().unwrap().get())];
     eprintln!("starting {} agents", nodes.len());
     let (server, mut agents) = (Replica::start("", ""), Agents::new());
     time_until(|| server.process.log().contains("\"leading\":true"));
     sleep(Duration::from_secs(5));
     let alone = mebibytes(server.process.pid(), "VmRSS");
-    agents.start_all(&nodes, &server);
+    agents.start_all(nodes, &server);
     let has_its_pods = |node: &String| lab_dir().join(format!("agents/{node}/pods.json")).exists();
     time_until(|| nodes.iter().all(has_its_pods));
     sleep(Duration::from_secs(10));

@@ -68,6 +68,7 @@ impl Replica {
 
 pub struct Agents {
     pub processes: Vec<Child>,
+    yielding: bool,
     issuer: Issuer<'static, KeyPair>,
     key: KeyPair,
 }
@@ -76,7 +77,7 @@ impl Agents {
     pub fn new() -> Self {
         let read = |file: &str| std::fs::read_to_string(lab_dir().join("pki").join(file)).unwrap();
         let issuer = Issuer::from_ca_cert_pem(&read("ca.crt"), KeyPair::from_pem(&read("ca.key")).unwrap()).unwrap();
-        Self { processes: Vec::new(), issuer, key: KeyPair::generate().unwrap() }
+        Self { processes: Vec::new(), yielding: false, issuer, key: KeyPair::generate().unwrap() }
     }
 
     /// With a kubelet's certificate, in the network namespace of the process `host`.
@@ -90,8 +91,10 @@ impl Agents {
         let pem = params.signed_by(&self.key, &self.issuer).unwrap().pem() + &self.key.serialize_pem();
         std::fs::write(folder.join("kubelet.pem"), pem).unwrap();
 
-        let mut command = Command::new("nsenter");
+        let mut command = Command::new("nice");
         command.current_dir(&folder).env_clear().env("PATH", "/usr/bin:/bin").stdin(Stdio::null());
+        // Agents have machines of their own, so they must not crowd the server out of this one.
+        command.args(["-n", if self.yielding { "15" } else { "0" }, "nsenter"]);
         command.args([&format!("--net=/proc/{host}/ns/net"), &binary(), "agent", "--tunnel-address", server]);
         command.args(["--connection-dir", "../..", "--state-dir", ".", "--kubelet-certificate", "kubelet.pem"]);
         command.arg(format!("--port={}", FIRST_LOCAL_PORT + self.processes.len()));
@@ -101,6 +104,7 @@ impl Agents {
 
     /// On this host. It returns once all are connected.
     pub fn start_all(&mut self, nodes: &[String], server: &Replica) {
+        self.yielding = true;
         for some in nodes.chunks(100) {
             some.iter().for_each(|node| self.start(node, std::process::id(), "127.0.0.1"));
             time_until(|| server.sessions() + 50 >= self.processes.len());

@@ -3,8 +3,9 @@
 use crate::figure::{Figure, short};
 
 pub fn print(format: &str) {
-    let lines = std::io::stdin().lines();
-    let figures: Vec<Figure> = lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
+    // The harness prints lines of its own.
+    let lines = std::io::stdin().lines().map(Result::unwrap).filter(|line| line.starts_with('{'));
+    let figures: Vec<Figure> = lines.map(|line| serde_json::from_str(&line).unwrap()).collect();
     match format {
         "json" => println!("{:#}", serde_json::json!(figures)),
         "plot" => plot(&figures),

@@ -16,9 +16,6 @@ pub fn start() -> anyhow::Result<CancellationToken> {
     // Container runtimes may start a program with 1024, and each agent or stream takes one.
     let _ = rlimit::increase_nofile_limit(1 << 20);
 
-    // glibc keeps twice the largest block that it has seen freed, and else returns a stream's buffers after every chunk.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20)));
-
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, stop) = (signal(kind)?, stop.clone());

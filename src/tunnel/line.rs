@@ -19,6 +19,10 @@ pub struct Line<IO> {
 
 impl<IO: Transport> Line<IO> {
     pub fn new(io: IO) -> Self {
+        // glibc keeps twice the largest block that it has seen freed, and else returns a stream's buffers at every chunk.
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20))));
+
         if let Some(tcp) = io.tcp() {
             let _ = tcp.set_nodelay(true);
             // Keeps unsent data out of the kernel, where a bulk stream's would stand in front of every other stream's.

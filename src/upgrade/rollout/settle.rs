@@ -22,8 +22,7 @@ enum End {
 }
 
 impl Worker {
-    /// Whether any turn ended.
-    pub(super) async fn settle(&self, sites: &[Site], stored: &mut Stored) -> anyhow::Result<bool> {
+    pub(super) async fn settle(&self, sites: &[Site], stored: &mut Stored) -> anyhow::Result<()> {
         let checks: Vec<_> = sites
             .iter()
             .filter_map(|site| stored.ledger.turns.get(&site.name).map(|turn| self.check(site, turn)))
@@ -43,7 +42,7 @@ impl Worker {
         };
         let records: Vec<_> = proofs.map(String::as_str).map(record).collect();
         stream::iter(records).buffer_unordered(CONCURRENCY).count().await;
-        Ok(!ends.is_empty())
+        Ok(())
     }
 
     async fn check(&self, site: &Site, turn: &Turn) -> kube::Result<Option<(NodeName, End)>> {

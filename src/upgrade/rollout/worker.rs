@@ -34,6 +34,8 @@ const WRITES_PER_PASS: usize = 256;
 const BUSY_TICK: Duration = Duration::from_secs(1);
 const WAITING_TICK: Duration = Duration::from_secs(5);
 const IDLE_TICK: Duration = Duration::from_secs(3600);
+/// Each look at the turns reads their nodes' heartbeats, which come only every few seconds.
+const SETTLE_EVERY: Duration = Duration::from_millis(500);
 /// Lets a burst of changes gather into one pass.
 const GATHER: Duration = Duration::from_millis(20);
 
@@ -51,6 +53,9 @@ pub struct Worker {
     /// Each node's revision when it was last seen.
     revisions: HashMap<NodeName, Revision>,
     gauges: Gauges,
+    settled: Option<Instant>,
+    /// The CPU time of the last survey and plan.
+    thought: Duration,
 }
 
 /// Losing a race to another writer is no failure: the winner's change starts the next pass.
@@ -70,6 +75,8 @@ impl Worker {
             ledger: None,
             revisions: HashMap::new(),
             gauges: Gauges::new(&daemon_set),
+            settled: None,
+            thought: Duration::ZERO,
             daemon_set,
         }
     }
@@ -99,14 +106,15 @@ impl Worker {
             };
             backoff.reset();
             // A pass costs more in a large fleet, where changes never stop coming.
-            sleep(GATHER.max(started.elapsed().min(BUSY_TICK) / 4)).await;
+            sleep(GATHER.max((started.elapsed() / 4).min(BUSY_TICK / 4)).max((self.thought * 20).min(BUSY_TICK))).await;
             tokio::select! {
-                _ = own.changed() => {}
-                _ = nodes.changed() => {}
-                _ = agents.changed() => {}
-                () = self.wake.notified() => {}
-                () = sleep(tick) => {}
-            }
+                            _ = own.changed() => {}
+                            _ = nodes.changed() => {}
+                            // With nothing to upgrade, it does not matter who is connected.
+            _ = agents.changed(), if tick != IDLE_TICK => {}
+                            () = self.wake.notified() => {}
+                            () = sleep(tick) => {}
+                        }
         }
     }
 
@@ -135,14 +143,20 @@ impl Worker {
 
     async fn advance(&mut self, policy: &Policy, release: &Release, stored: &mut Stored) -> anyhow::Result<Duration> {
         let shared = self.shared.clone();
+        let started = Instant::now();
         let mut sites = self.survey(&stored.ledger);
+        self.thought = started.elapsed();
         self.warn_of_slips(&sites, &stored.ledger).await;
-        if self.settle(&sites, stored).await? {
+        if self.settled.is_none_or(|at| at.elapsed() >= SETTLE_EVERY) {
+            self.settle(&sites, stored).await?;
+            self.settled = Some(Instant::now());
             sites.retain(|site| site.pod.is_some() || stored.ledger.turns.contains_key(&site.name));
         }
         let ledger = stored.ledger.clone();
         let terminating = sites.iter().flat_map(|site| &site.pod).filter(|pod| pod.terminating).count();
+        let started = Instant::now();
         let plan = self.plan(policy, release, &ledger, &mut sites, shared.pulls.census(&shared.cache));
+        self.thought += started.elapsed();
         self.gauges.set(&plan, terminating);
         let asking: HashSet<_> =
             plan.moves.iter().filter(|next| next.step == Step::KeepAsking).map(|next| &next.pod.uid).collect();
