@@ -91,6 +91,12 @@ impl Node {
         serde_json::from_str::<Value>(&session).unwrap_or_default()["status"].take()
     }
 
+    /// It waits, since an agent may be on its way to another replica.
+    #[track_caller]
+    pub fn holder(&self) -> Server {
+        until(|| Server::all().into_iter().find(|server| server.holds(self)), Option::is_some).unwrap()
+    }
+
     #[track_caller]
     pub fn pid_of(&self, arguments: &str) -> String {
         until(|| processes(&self.0, "cmdline", arguments), |pids| pids.len() == 1).remove(0)

@@ -75,7 +75,7 @@ fn logs_work_again_within_five_seconds_of_the_holders_death() {
     let scene = rig::scene(None);
     let node = &scene.nodes[0];
     start_pod(&scene, node);
-    let holder = Server::all().into_iter().find(|server| server.holds(node)).unwrap().pid();
+    let holder = node.holder().pid();
     sh(format!("kill -9 {holder}")).ok();
     let killed = Instant::now();
     until(|| scene.sh(format!("kubectl logs {node}")).run(), |output| output.out == "started");

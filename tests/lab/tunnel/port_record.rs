@@ -61,7 +61,7 @@ fn recorded_port_reaches_the_kubelet_holds_against_it_and_is_given_back() {
     assert!(complaints() <= 3);
     drop((early, remove));
 
-    let dead = Server::all().into_iter().find(|server| server.holds(node)).unwrap();
+    let dead = node.holder();
     let pid = dead.pid();
     sh(format!("kill -STOP {pid}; kubectl -n holdfast-system delete pod {} --force; kill -9 {pid}", dead.name)).ok();
     until_has(|| scene.sh(format!("kubectl logs {node}")).run().out, "started");
