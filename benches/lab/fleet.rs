@@ -44,7 +44,8 @@ impl Original {
         Self::new("minions", sh("kubectl get node edge-1 -o json --show-managed-fields").json())
     }
 
-    pub fn copy_for(&self, nodes: &[String]) {
+    /// Objects that are written at a time share a version, and a watcher that reconnects can miss some of them.
+    pub fn copy_for(&self, nodes: &[String], at_a_time: usize) {
         let runtime = runtime();
         let etcd = kube::Config::new("http://127.0.0.1:2379".parse().unwrap());
         let etcd = runtime.block_on(async { kube::Client::try_from(etcd) }).unwrap();
@@ -56,7 +57,7 @@ impl Original {
                 [format!("/registry/{}/{name}", self.folder), object].map(|text| BASE64_STANDARD.encode(text));
             format!(r#"{{"requestPut": {{"key": "{key}", "value": "{value}"}}}}"#)
         };
-        for some in nodes.chunks(100) {
+        for some in nodes.chunks(at_a_time) {
             let body = format!(r#"{{"success": [{}]}}"#, some.iter().map(put).collect::<Vec<_>>().join(","));
             runtime.block_on(etcd.request_text(http::Request::post("/v3/kv/txn").body(body.into()).unwrap())).unwrap();
         }
@@ -84,7 +85,7 @@ fn originals() -> Vec<Original> {
 /// For each of three starts, the seconds until its caches are full and the most MiB that it has held.
 fn starts(originals: &[Original], new_nodes: &[String]) -> (Vec<f64>, Vec<f64>) {
     eprintln!("adding {} nodes and their pods", new_nodes.len());
-    originals.iter().for_each(|original| original.copy_for(new_nodes));
+    originals.iter().for_each(|original| original.copy_for(new_nodes, 100));
     let selector = format!("fieldSelector=spec.nodeName={}&resourceVersion=0", new_nodes.last().unwrap());
     time_until(|| items(&sh(format!("kubectl get --raw '/api/v1/pods?{selector}'")).json()).len() == DAEMON_SETS);
     let start = |_| {

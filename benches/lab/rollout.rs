@@ -21,7 +21,7 @@ pub fn measure() -> Vec<Figure> {
     outside::install();
     let (original, nodes) = (Original::node(), node_names(1000));
     sh("lab remove edge-1; kubectl delete node edge-1").ok();
-    original.copy_for(&nodes);
+    original.copy_for(&nodes, 1);
     let (runtime, state) = (runtime(), Arc::new(Mutex::new(State::default())));
     state.lock().online.extend(nodes.iter().cloned());
     runtime.spawn(kubelets::run(client(&runtime), state.clone()));
