@@ -13,7 +13,10 @@ fn discovery_and_openapi_serve_kubectl_and_the_api_server() {
     assert_has(&scene.sh("kubectl api-resources --api-group holdfast.dev").ok(), "PodUpgrade");
     assert_has(&scene.sh(format!("kubectl get --raw {API}")).ok(), "pods/suspend");
     for format in ["plaintext", "plaintext-openapiv2"] {
-        until_has(|| scene.sh(format!("kubectl explain podupgrade.spec -o {format}")).run().out, "ask for the upgrade");
+        until_has(
+            || scene.sh(format!("kubectl explain podupgrade.spec --output {format}")).run().out,
+            "ask for the upgrade",
+        );
     }
     assert_has(&scene.sh("kubectl -n holdfast-system get pods").ok(), "RESTARTS");
     // While the servers are down, as in other tests, kube-apiserver rightly complains of a 503.

@@ -16,8 +16,18 @@ fn kubectl_upgrades_one_pod_behind_nat_and_never_its_replacement() {
 
     set.release("box:2");
     set.until_shows(node, "Available");
-    let ann = scene.user("ann", &["get", "patch"], "pods/upgrade");
-    scene.sh(format!(r#"kubectl {ann} patch pods.holdfast.dev {old} --subresource=upgrade --type=merge -p '{{"spec":{{"requested":true}}}}'"#)).ok();
+    // An older kubectl patches no subresource but status and scale.
+    let minor = text(&sh("kubectl version --client -o json").json()["clientVersion"]["minor"]);
+    let (verb, call) = match minor.trim_end_matches('+').parse::<u32>().unwrap() {
+        ..32 => ("create", format!("create --raw {API}/namespaces/$NS/pods/{old}/upgrade -f /dev/null")),
+        _ => (
+            "patch",
+            format!(
+                r#"patch pods.holdfast.dev {old} --subresource=upgrade --type=merge -p '{{"spec":{{"requested":true}}}}'"#
+            ),
+        ),
+    };
+    scene.sh(format!("kubectl {} {call}", scene.user("ann", &["get", verb], "pods/upgrade"))).ok();
     let new = set.until_runs(node, "box:2");
     post(&scene, &old, "upgrade").fails_with("NotFound");
     assert_eq!(post(&scene, &new, "upgrade").json()["status"]["phase"], "UpToDate");
