@@ -31,7 +31,7 @@ fn bare(name: &str) -> String {
 
 /// How many slips part the two, unless it is more than `most`. Lengths rule out most pairs, at far less cost.
 fn slips(a: &str, b: &str, most: usize) -> Option<usize> {
-    (a.len().abs_diff(b.len()) <= most).then(|| strsim::osa_distance(a, b)).filter(|slips| *slips <= most)
+    (a.len().abs_diff(b.len()) <= most).then(|| strsim::damerau_levenshtein(a, b)).filter(|slips| *slips <= most)
 }
 
 fn meant_by(key: &str) -> Option<&'static str> {
