@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use tokio::sync::Semaphore;
 use tracing::warn;
 
 use super::service::{self, Service};
 use super::{Request, Verdict};
-use crate::cluster::describe;
+use crate::cluster::describe_any;
 use crate::keys;
 use crate::nodeport::{self, Memory, Recalled};
 
@@ -50,7 +50,7 @@ pub(super) async fn review(request: &Request<Service>, memory: &Memory) -> Verdi
             }
         }
         Err(error) => {
-            let error = format!("{:#}", error.downcast().map_or_else(|other| other, |error| anyhow!(describe(error))));
+            let error = describe_any(error);
             warn!(namespace, name, error, "cannot use the remembered NodePorts");
             verdict.warnings.push(format!("Holdfast cannot use its memory of NodePorts: {error:.200}"));
         }

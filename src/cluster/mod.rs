@@ -55,6 +55,11 @@ pub fn describe(error: kube::Error) -> String {
     }
 }
 
+/// [`describe`] for an error that may not be the API server's.
+pub fn describe_any(error: anyhow::Error) -> String {
+    error.downcast().map_or_else(|other| format!("{other:#}"), describe)
+}
+
 /// Treats "not found" as success, for a call whose purpose is that the object be gone.
 pub fn gone_is_fine<T>(result: kube::Result<T>) -> kube::Result<()> {
     match result {

@@ -8,12 +8,11 @@ use kube::Api;
 use kube::api::PostParams;
 use serde_json::json;
 
-use super::{Facts, Problems, failed};
+use super::{Facts, Problems, REINSTALL, failed};
 use crate::cluster::PodFacts;
 use crate::install::render;
 use crate::keys::{self, entry, object};
 
-const REINSTALL: &str = "run holdfast install, or apply the manifests again";
 const WAY: &str = "let kube-apiserver reach the servers' port 8443, through the Service holdfast";
 
 pub async fn api(facts: &Facts) -> Problems {

@@ -13,12 +13,13 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use serde::Serialize;
 
-use crate::cluster::{NodeFacts, describe};
+use crate::cluster::{NodeFacts, describe_any};
 use crate::keys::{self, object};
 use crate::tunnel::Session;
 
 /// A message names this many nodes or rules, and counts the rest.
 const NAMED: usize = 5;
+const REINSTALL: &str = "run holdfast install, or apply the manifests again";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -93,7 +94,7 @@ impl Facts {
             pods: Api::namespaced(client.clone(), keys::NAMESPACE).list(&all).await?.items,
             servers: Api::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?,
             connection: config_maps.get_opt(object::CONNECTION).await?.and_then(|found| found.data).unwrap_or_default(),
-            sessions: sessions.await.map_err(cause),
+            sessions: sessions.await.map_err(describe_any),
         })
     }
 
@@ -105,10 +106,6 @@ impl Facts {
     fn sessions(&self) -> anyhow::Result<&[Session]> {
         self.sessions.as_deref().map_err(|_| anyhow::anyhow!("the servers do not answer"))
     }
-}
-
-fn cause(error: anyhow::Error) -> String {
-    error.downcast().map_or_else(|other| format!("{other:#}"), describe)
 }
 
 /// At least one finding for each check.
@@ -132,7 +129,7 @@ pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
         let problems = match problems {
             Ok(problems) if problems.is_empty() => only(Status::Ok, well.into()),
             Ok(problems) => problems,
-            Err(error) => only(Status::Unknown, format!("cannot tell: {}", cause(error))),
+            Err(error) => only(Status::Unknown, format!("cannot tell: {}", describe_any(error))),
         };
         problems.into_iter().map(move |Problem { status, message, cure }| Finding { check, status, message, cure })
     });

@@ -6,7 +6,7 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::Api;
 use kube::api::PostParams;
 
-use super::{Facts, Problems, failed, some_of};
+use super::{Facts, Problems, REINSTALL, failed, some_of};
 use crate::install::render;
 use crate::keys::{self, object::SERVER};
 
@@ -33,9 +33,8 @@ pub async fn check(facts: &Facts) -> Problems {
         }
     }
     let lacking: Vec<_> = stream::iter(needs).map(|need| lack(facts, need)).buffered(8).try_collect().await?;
-    let cure = "run holdfast install, or apply the manifests again";
     Ok(Vec::from_iter(
-        some_of(lacking.into_iter().flatten()).map(|rights| failed(format!("the servers may not {rights}"), cure)),
+        some_of(lacking.into_iter().flatten()).map(|rights| failed(format!("the servers may not {rights}"), REINSTALL)),
     ))
 }
 
