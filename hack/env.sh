@@ -12,7 +12,9 @@ if [[ -n ${LAB_K8S:-} ]]; then
 else
   PATH=${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH
   # What is missing beside a kube-apiserver at hand is fetched in its version.
-  K8S=$(kube-apiserver --version 2>/dev/null | grep -oE '1\.[0-9]+' | head -n1) || K8S=1.34
+  K8S=${LAB_K8S_FOUND:-$(kube-apiserver --version 2>/dev/null | grep -oE '1\.[0-9]+' | head -n1)} || true
+  K8S=${K8S:-1.34}
+  export LAB_K8S_FOUND=$K8S
   PATH=$PATH:$LAB_TOOLS/$K8S/bin
 fi
 export PATH
