@@ -25,6 +25,8 @@ const PROVEN: &str = "proven.json";
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// A kubelet that has only just started takes two minutes to stop a static pod whose manifest goes.
 const SETTLE: Duration = Duration::from_secs(4);
+/// For a cache that has worked before. It starts only once the kubelet has stopped the one that failed.
+const WAY_BACK: Duration = Duration::from_secs(150);
 /// A change that kills its guard again and again is given up.
 const MAX_ATTEMPTS: u32 = 2;
 
@@ -53,26 +55,28 @@ pub async fn carry_out(change: &Change) -> anyhow::Result<()> {
     let attempt = if change.attempts > MAX_ATTEMPTS {
         Err(anyhow!("the change was interrupted again and again"))
     } else {
-        put_in(wanted, change).await
+        put_in(wanted, Duration::ZERO, change).await
     };
     let Err(error) = attempt else { return Ok(()) };
     go_direct(wanted).await.with_context(|| format!("{error:#}; and then"))?;
+    let mut cause = format!("{error:#}");
     if let Some(earlier) = proven.filter(|_| change.attempts <= MAX_ATTEMPTS + 1) {
-        if put_in(&earlier, change).await.is_ok() {
-            bail!("{error:#}; the earlier cache is back");
+        match put_in(&earlier, WAY_BACK, change).await {
+            Ok(()) => bail!("{cause}; the earlier cache is back"),
+            Err(error) => cause += &format!("; going back to the earlier cache failed too: {error:#}"),
         }
         go_direct(&earlier).await?;
     }
     take_out(wanted).await?;
-    bail!("{error:#}; the kubelet has its original kubeconfig")
+    bail!("{cause}; the kubelet has its original kubeconfig")
 }
 
-async fn put_in(setup: &CacheSetup, change: &Change) -> anyhow::Result<()> {
+async fn put_in(setup: &CacheSetup, least_patience: Duration, change: &Change) -> anyhow::Result<()> {
     let original = Kubeconfig::read(&setup.kubeconfig)?;
     let (manifest, id) = pods::cache(setup, &original, &change.environment)?;
     setup::write(&pods::cache_path(setup), &manifest.to_string())?;
     let (patience, this_one) =
-        (Duration::from_secs(setup.timeout_seconds), format!("holdfast_cache_info{{id=\"{id}\"}}"));
+        (Duration::from_secs(setup.timeout_seconds).max(least_patience), format!("holdfast_cache_info{{id=\"{id}\"}}"));
     let started = until(patience, async || reading(&this_one).await == Some(1.0)).await;
     ensure!(started, "the cache {} did not start within {patience:?}", setup.image);
     let patience = patience.min(LONGEST_SILENCE);

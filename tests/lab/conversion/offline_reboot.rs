@@ -58,6 +58,7 @@ fn node_reboots_offline_twice_and_then_converges() {
     let scene = Scene::alone();
     let (node, bare) = (&scene.nodes[0], &scene.nodes[1]);
     convert("").ok();
+    convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
     let set = Set::start_on(&scene, &scene.nodes[..2], json!({STRATEGY: "ota"}));
     let till = set.pod_name(node);
     deploy(&scene, "shop", node);
@@ -125,7 +126,7 @@ fn broken_cache_or_dead_servant_never_strands_the_node() {
 
     // A restart that does nothing brings no heartbeat. The run, its Job and the guard are all killed on the way.
     let run =
-        cached(node, &format!("--kubelet-kubeconfig {KUBECONFIG} --kubelet-restart-command true --cache-timeout 12s"))
+        cached(node, &format!("--kubelet-kubeconfig {KUBECONFIG} --kubelet-restart-command true --cache-timeout 20s"))
             .spawn();
     until_has(|| kubeconfig(node), "127.0.0.1");
     drop(run);
@@ -134,16 +135,10 @@ fn broken_cache_or_dead_servant_never_strands_the_node() {
     until(manifests, String::is_empty);
     assert_eq!(kubeconfig(node), original);
 
-    cached(node, "--kubelet-restart-command 'systemctl restart kubelet' --cache-timeout 15s").ok();
+    cached(node, "--kubelet-restart-command 'systemctl restart kubelet' --cache-timeout 3m").ok();
     cached(node, "--cache-image lab.local/box:1 --cache-timeout 5s").fails_with("the earlier cache is back");
-    let registry = |name: &str| format!("docker://10.77.0.1:5000/{}", name.trim_start_matches("lab.local/"));
-    sh(format!(
-        "skopeo copy -q --src-tls-verify=false --dest-tls-verify=false {} {}",
-        registry(&image()),
-        registry("holdfast:next")
-    ))
-    .ok();
-    cached(node, "--cache-image lab.local/holdfast:next --cache-timeout 1m").ok();
+    copy_image(&image(), "holdfast:next");
+    cached(node, "--cache-image lab.local/holdfast:next --cache-timeout 3m").ok();
     assert_has(
         &sh(format!("kubectl -n kube-system get pod holdfast-cache-{node} -o jsonpath={{.spec}}")).ok(),
         "holdfast:next",
