@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use super::site::Standing;
+use super::site::{Reach, Standing};
 use super::waves::Front;
 use super::{Fleet, Move};
 use crate::upgrade::policy::Strategy;
@@ -46,10 +46,13 @@ pub(super) fn summarize(
 ) -> Progress {
     let count = |test: &dyn Fn(&Standing) -> bool| standings.iter().filter(|standing| test(standing)).count();
     let pending = count(&|standing| standing.is_pending());
+    let leaving = count(&|standing| standing.is_leaving(fleet) && standing.reach != Reach::Offline);
     let in_turn = count(&|standing| standing.turn.is_some());
     let suspended = count(&|standing| standing.outdated && standing.site.hold.is_some());
     let offline = count(&|standing| {
-        standing.outdated && standing.turn.is_none() && standing.site.hold.is_none() && !standing.is_pending()
+        let passed_by =
+            standing.outdated && standing.turn.is_none() && standing.site.hold.is_none() && !standing.is_pending();
+        passed_by || (standing.is_leaving(fleet) && standing.reach == Reach::Offline)
     });
     let done = count(&|standing| {
         standing.turn.is_none() && standing.site.pod.as_ref().is_some_and(|pod| pod.revision == fleet.release.revision)
@@ -61,10 +64,10 @@ pub(super) fn summarize(
     let halt = halt(fleet, standings, moves, front, Tally { budget, pending, done });
     let outcome = match () {
         () if halt.is_some() => Outcome::Halted,
-        () if pending + in_turn == 0 && offline + suspended == 0 => Outcome::Complete,
-        () if pending + in_turn == 0 => Outcome::CompleteWhereReachable,
+        () if pending + in_turn + leaving == 0 && offline + suspended == 0 => Outcome::Complete,
+        () if pending + in_turn + leaving == 0 => Outcome::CompleteWhereReachable,
         () if pending > 0 && auto && fleet.policy.paused => Outcome::Paused,
-        () if auto || requested || in_turn > 0 => Outcome::Progressing,
+        () if auto || requested || in_turn + leaving > 0 => Outcome::Progressing,
         () => Outcome::AwaitingRequests,
     };
 

@@ -127,6 +127,12 @@ impl<'a> Standing<'a> {
         }
     }
 
+    /// Something other than Holdfast has deleted its old pod, which is still stopping.
+    pub fn is_leaving(&self, fleet: &Fleet) -> bool {
+        let pod = self.site.pod.as_ref().filter(|_| self.turn.is_none());
+        pod.is_some_and(|pod| pod.terminating && pod.revision != fleet.release.revision)
+    }
+
     /// Whether the rollout still expects to upgrade this node, rather than passing it by.
     pub fn is_pending(&self) -> bool {
         self.outdated

@@ -265,3 +265,16 @@ fn pulls_are_bounded_by_slots_and_run_one_batch_ahead() {
     facts.pull_slots = 1;
     assert_eq!(facts.whose(|step| step == Step::StartPull), [0]);
 }
+
+#[test]
+fn old_pod_that_somebody_else_deleted_leaves_the_rollout_unfinished() {
+    for strategy in ["auto", "ota"] {
+        let mut facts = Facts::new(1, &[(UPGRADE_STRATEGY, strategy)]);
+        facts.sites[0].pod_mut().terminating = true;
+        assert_eq!(facts.plan().progress.outcome, Outcome::Progressing);
+        facts.sites[0].set_online(false, time(-60));
+        assert_eq!(facts.plan().progress.outcome, Outcome::CompleteWhereReachable);
+        facts.sites[0].pod_mut().revision = "v2".into();
+        assert_eq!(facts.plan().progress.outcome, Outcome::Complete);
+    }
+}
