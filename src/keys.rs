@@ -10,6 +10,8 @@ pub const GROUP_VERSION: &str = "holdfast.dev/v1";
 /// Keeps a token meant for the tunnel from opening the Kubernetes API, and the other way round.
 pub const TOKEN_AUDIENCE: &str = "holdfast.dev/tunnel";
 
+/// The servers' name in `managedFields`.
+pub const FIELD_MANAGER: &str = "holdfast";
 /// The agent's folder on a node.
 pub const STATE_DIR: &str = "/var/lib/holdfast";
 pub const KUBELET_PORT: u16 = 10250;
@@ -38,6 +40,20 @@ pub mod object {
     pub const NODE_PORTS: &str = "holdfast-node-ports";
     /// Which replica has which tunnel port.
     pub const TUNNEL_PORTS: &str = "holdfast-tunnel-ports";
+}
+
+/// The labels of what Holdfast installs or starts.
+pub mod label {
+    pub const NAME: &str = "app.kubernetes.io/name";
+    pub const COMPONENT: &str = "app.kubernetes.io/component";
+
+    pub fn of(component: &str) -> serde_json::Value {
+        serde_json::json!({NAME: "holdfast", COMPONENT: component})
+    }
+
+    pub fn selecting(component: &str) -> String {
+        format!("{COMPONENT}={component}")
+    }
 }
 
 /// Keys in the settings and connection ConfigMaps.

@@ -63,7 +63,8 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
             let (id, entry) = tokio::select! {
                 next = agent.outbox.next() => next,
                 _ = looks.tick() => {
-                    let since = inhibit::since(&agent.inhibit_dir);
+                    let folder = agent.inhibit_dir.clone();
+                    let since = disk::off_thread(move || Ok(inhibit::since(&folder))).await?;
                     if std::mem::replace(&mut inhibited, since) != since {
                         wire::send(&mut writer, &ToServer::Inhibited { since }).await?;
                     }

@@ -2,7 +2,6 @@
 
 use kube::Client;
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::fleet::explain;
 use super::output::{self, Format, note, print_as, say};
@@ -17,8 +16,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options, client: Client) -> anyhow::Result<()> {
-    let request = http::Request::get(format!("/apis/{}/sessions", keys::GROUP_VERSION)).body(Vec::new())?;
-    let list: Value = client.request(request).await.map_err(explain)?;
+    let list = Session::fetch(&client).await.map_err(explain)?;
     if let Some(format) = options.output {
         return print_as(format, &list);
     }

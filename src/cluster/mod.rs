@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use backon::{BackoffBuilder, ExponentialBuilder};
+use kube::api::PatchParams;
 use kube::client::ClientBuilder;
 use kube::{Client, Config};
 
@@ -37,6 +38,10 @@ pub fn client(mut config: Config) -> anyhow::Result<Client> {
     config.default_retry = false;
     let builder = ClientBuilder::try_from(config).context("cannot use the cluster's credentials")?;
     Ok(builder.with_layer(&tower::timeout::TimeoutLayer::new(ANSWER_TIMEOUT)).build())
+}
+
+pub fn own_patch() -> PatchParams {
+    PatchParams::apply(crate::keys::FIELD_MANAGER)
 }
 
 /// The HTTP status with which the API server refused a call, if it answered at all.

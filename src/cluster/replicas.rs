@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::{Update, describe, follow, gone_is_fine};
+use super::{Update, describe, follow, gone_is_fine, own_patch};
 use crate::keys;
 
 const RENEW_EVERY: Duration = Duration::from_secs(10);
@@ -57,7 +57,7 @@ async fn renew(leases: &Api<Lease>, replica: &str, address: SocketAddr) -> kube:
         "metadata": {"name": name, "labels": {keys::lease::REPLICA: "true"}, "annotations": {keys::lease::ADDRESS: address}},
         "spec": {"holderIdentity": replica, "renewTime": MicroTime(now), "leaseDurationSeconds": EXPIRY.as_secs()},
     });
-    leases.patch(&name, &PatchParams::apply("holdfast").force(), &Patch::Apply(lease)).await?;
+    leases.patch(&name, &own_patch().force(), &Patch::Apply(lease)).await?;
     for other in leases.list(&ListParams::default().labels(keys::lease::REPLICA).match_any()).await? {
         let renewed = other.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
         // After an outage of the API server every Lease is old, so each gets a period in which to come back.

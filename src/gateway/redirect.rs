@@ -16,8 +16,8 @@ use tracing::warn;
 
 use crate::accept;
 use crate::keys::TUNNEL_PORTS;
-use crate::tunnel::Socket;
 use crate::tunnel::egress::Router;
+use crate::tunnel::{Socket, thread};
 
 /// Creating it first makes the deletion succeed whether or not it was there. One script is one transaction.
 const CLEAR: &str = "table inet holdfast\ndelete table inet holdfast\n";
@@ -26,12 +26,15 @@ const GATHER: Duration = Duration::from_millis(200);
 const REASSERT: Duration = Duration::from_secs(30);
 
 pub async fn start(tasks: &mut JoinSet<()>, router: Arc<Router>) -> anyhow::Result<()> {
-    let v4 = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
+    let bind = |ip: IpAddr| std::net::TcpListener::bind((ip, 0));
+    let v4 = bind(Ipv4Addr::LOCALHOST.into()).context("cannot listen on loopback")?;
     let mut doors = Vec::new();
-    for listener in [v4].into_iter().chain(TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).await) {
+    for listener in [v4].into_iter().chain(bind(Ipv6Addr::LOCALHOST.into())) {
         doors.push(listener.local_addr()?);
-        let router = router.clone();
-        tasks.spawn(async move { accept::each(|| listener.accept(), |(tcp, _)| serve(router.clone(), tcp)).await });
+        listener.set_nonblocking(true)?;
+        let (listener, router) = (thread::with(|| TcpListener::from_std(listener))?, router.clone());
+        let accepting = async move { accept::each(|| listener.accept(), |(tcp, _)| serve(router.clone(), tcp)).await };
+        thread::with(|| tasks.spawn(accepting));
     }
     let mut applied = BTreeSet::new();
     nft(&script(&doors, &applied)).await?;

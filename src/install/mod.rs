@@ -74,7 +74,7 @@ async fn register(client: &Client, api_service: &Object, say: &dyn Fn(&str)) -> 
     let bundle = connection.data.and_then(|mut data| data.remove(keys::entry::CA)).unwrap_or_default();
     let mut object = api_service.0.clone();
     object["spec"]["caBundle"] = serde_json::json!(k8s_openapi::ByteString(bundle.into()));
-    let params = PostParams { field_manager: Some("holdfast".into()), ..Default::default() };
+    let params = PostParams { field_manager: Some(keys::FIELD_MANAGER.into()), ..Default::default() };
     match api_service.api(client).create(&params, &serde_json::from_value(object)?).await {
         Err(error) if crate::cluster::refusal_code(&error) == Some(409) => Ok(()),
         created => Ok(created.map(|_| say(&format!("created {}", api_service.title())))?),

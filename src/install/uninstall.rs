@@ -48,9 +48,9 @@ pub async fn uninstall(client: &Client, timeout: Duration, say: &dyn Fn(&str)) -
 async fn pods_remain(client: &Client) -> kube::Result<Option<String>> {
     let api = Api::<Pod>::namespaced(client.clone(), keys::NAMESPACE);
     let mut servers = 0;
-    for pod in api.list_metadata(&ListParams::default().labels("app.kubernetes.io/name=holdfast")).await? {
+    for pod in api.list_metadata(&ListParams::default().labels(&format!("{}=holdfast", keys::label::NAME))).await? {
         let overdue = pod.metadata.deletion_timestamp.as_ref().is_some_and(|due| due.0 < jiff::Timestamp::now());
-        if !overdue && pod.labels().get("app.kubernetes.io/component").is_some_and(|component| component == "server") {
+        if !overdue && pod.labels().get(keys::label::COMPONENT).is_some_and(|component| component == "server") {
             servers += 1;
             continue;
         }

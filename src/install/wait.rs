@@ -115,7 +115,7 @@ impl<'a> Waiter<'a> {
 }
 
 async fn pods(client: &Client, component: &str) -> kube::Result<Vec<Pod>> {
-    let selector = ListParams::default().labels(&format!("app.kubernetes.io/component={component}"));
+    let selector = ListParams::default().labels(&keys::label::selecting(component));
     Ok(Api::namespaced(client.clone(), keys::NAMESPACE).list(&selector).await?.items)
 }
 

@@ -63,7 +63,7 @@ impl Memory {
         let Some(spec) = service.and_then(|service| service.spec) else { return Ok(()) };
         let entry = Entry { format: 1, at: Timestamp::now(), spec: serde_json::from_value(json!(spec))? };
         if entries.is_none() {
-            let empty = json!({"metadata": {"name": NODE_PORTS, "labels": {"app.kubernetes.io/name": "holdfast"}}});
+            let empty = json!({"metadata": {"name": NODE_PORTS, "labels": {keys::label::NAME: "holdfast"}}});
             match self.store().create(&PostParams::default(), &serde_json::from_value(empty)?).await {
                 Err(error) if refusal_code(&error) != Some(409) => return Err(error.into()),
                 _ => {}

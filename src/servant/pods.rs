@@ -11,6 +11,7 @@ use super::HOST_ROOT;
 use super::kubeconfig::{Kubeconfig, Pem};
 use super::setup::{CacheSetup, file, write};
 use crate::cache::{METRICS_PORT, short_hash};
+use crate::keys;
 
 pub const OBJECTS: &str = "objects";
 pub const TLS: &str = "tls";
@@ -36,7 +37,7 @@ fn pod(component: &str, mut container: Value, mounts: &[(&Path, &Path, bool)]) -
         .collect();
     let volumes: Vec<_> = named().map(|((host, ..), name)| json!({"name": name, "hostPath": {"path": host}})).collect();
     (container["name"], container["imagePullPolicy"]) = (component.into(), "IfNotPresent".into());
-    let labels = json!({"app.kubernetes.io/name": "holdfast", "app.kubernetes.io/component": component});
+    let labels = keys::label::of(component);
     json!({
         "apiVersion": "v1",
         "kind": "Pod",

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::cluster::{Backoff, describe, watch_one};
+use crate::cluster::{Backoff, describe, own_patch, watch_one};
 use crate::keys::{self, entry, object};
 use crate::pki::Credentials;
 use crate::tunnel::Address;
@@ -51,7 +51,7 @@ async fn keep<K>(
         let patch =
             correct(&current, &sources.credentials.borrow_and_update().bundle, &sources.addresses.borrow_and_update());
         if let Some(patch) = patch {
-            let params = PatchParams { force: matches!(patch, Patch::Apply(_)), ..PatchParams::apply("holdfast") };
+            let params = PatchParams { force: matches!(patch, Patch::Apply(_)), ..own_patch() };
             if let Err(error) = api.patch(name, &params, &patch).await {
                 warn!(kind = %K::kind(&()), name, error = describe(error), "cannot publish the CA; retrying");
                 backoff.pause().await;

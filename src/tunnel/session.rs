@@ -1,8 +1,10 @@
 //! `Session`, the API's view of a node's place in the tunnel. The doc comments here are what `kubectl explain` shows.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::Client;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{Hub, peers};
 use crate::cluster::{Cache, NodeName};
@@ -81,6 +83,12 @@ impl Session {
         }));
         all.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
         all
+    }
+
+    /// The `SessionList`, as a client of the API gets it.
+    pub async fn fetch(client: &Client) -> kube::Result<Value> {
+        let request = http::Request::get(format!("/apis/{}/sessions", keys::GROUP_VERSION)).body(Vec::new());
+        client.request(request.map_err(kube::Error::HttpError)?).await
     }
 
     pub fn cells(&self) -> [String; 6] {

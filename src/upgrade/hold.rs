@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::cluster::{NodeFacts, NodeName, PodFacts};
+use crate::cluster::{NodeFacts, NodeName, PodFacts, own_patch};
 use crate::keys;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl Hold {
         };
         let value = (!holds.is_empty()).then(|| json!(holds).to_string());
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {keys::node::SUSPENDED: value}}});
-        let params = PatchParams { dry_run, field_manager: Some("holdfast".into()), ..Default::default() };
+        let params = PatchParams { dry_run, ..own_patch() };
         // Through the status, so that the server needs no right to a Node's spec.
         nodes.patch_status(name.as_str(), &params, &Patch::Merge(patch)).await.map(drop)
     }

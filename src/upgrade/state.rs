@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::release::Release;
-use crate::cluster::{PodFacts, Revision, Uid};
+use crate::cluster::{PodFacts, Revision, Uid, own_patch};
 use crate::keys::pod as key;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -156,7 +156,7 @@ impl State {
 
     /// Writes this onto `pod`, unless the Pod has changed since `pod` was read.
     pub async fn write(&self, client: &Client, pod: &PodFacts, dry_run: bool) -> kube::Result<Pod> {
-        let params = PatchParams { dry_run, field_manager: Some("holdfast".into()), ..Default::default() };
+        let params = PatchParams { dry_run, ..own_patch() };
         let patch = Patch::Strategic(self.patch(pod, Timestamp::now()));
         Api::<Pod>::namespaced(client.clone(), &pod.namespace).patch_status(&pod.name, &params, &patch).await
     }

@@ -3,44 +3,11 @@
 mod body;
 pub mod probes;
 
-use std::fmt;
-
 use actix_web::http::StatusCode;
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
-use serde_json::{Value, json};
 
 pub use self::body::{check_depth, read_body};
 use crate::cluster::Refusal;
-
-impl Refusal {
-    pub fn status(&self) -> Value {
-        let reason = match self.code {
-            400 => "BadRequest",
-            401 => "Unauthorized",
-            403 => "Forbidden",
-            404 => "NotFound",
-            405 => "MethodNotAllowed",
-            406 => "NotAcceptable",
-            408 | 504 => "Timeout",
-            409 => "Conflict",
-            410 => "Expired",
-            413 => "RequestEntityTooLarge",
-            415 => "UnsupportedMediaType",
-            422 => "Invalid",
-            429 => "TooManyRequests",
-            503 => "ServiceUnavailable",
-            _ => "InternalError",
-        };
-        let Self { code, message } = self;
-        json!({"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Failure", "code": code, "reason": reason, "message": message})
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
 
 impl ResponseError for Refusal {
     fn status_code(&self) -> StatusCode {

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::{NodeFacts, PodFacts, describe, gone_is_fine};
-use crate::keys::{self, NAMESPACE, object};
+use crate::keys::{self, NAMESPACE, label, object};
 use crate::servant::{CacheSetup, HOST_ROOT, Mode};
 
-const SELECTOR: &str = "app.kubernetes.io/component=node-servant";
+const COMPONENT: &str = "node-servant";
 pub const POLL: Duration = Duration::from_millis(400);
 /// A node whose kubelet is being restarted may look offline for a while.
 const CACHE_OFFLINE_PATIENCE: Duration = Duration::from_secs(180);
@@ -115,7 +115,7 @@ impl Servant<'_> {
             named.push(volume);
         }
         let may_chroot = mounts.iter().any(|mount| mount["mountPath"] == HOST_ROOT).then_some(["SYS_CHROOT"]);
-        let labels = json!({"app.kubernetes.io/name": "holdfast", "app.kubernetes.io/component": "node-servant"});
+        let labels = label::of(COMPONENT);
         let node_ip = json!([{"name": "NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}]);
         let container = json!({
             "name": "servant",
@@ -165,7 +165,7 @@ async fn delete_pods(client: &Client, selector: &str) -> kube::Result<()> {
 /// Jobs of runs that were interrupted, or of one that is under way.
 pub async fn count_leftovers(client: &Client) -> kube::Result<usize> {
     Ok(Api::<Job>::namespaced(client.clone(), NAMESPACE)
-        .list_metadata(&ListParams::default().labels(SELECTOR))
+        .list_metadata(&ListParams::default().labels(&label::selecting(COMPONENT)))
         .await?
         .items
         .len())
@@ -173,6 +173,7 @@ pub async fn count_leftovers(client: &Client) -> kube::Result<usize> {
 
 pub async fn delete_leftovers(client: &Client) -> kube::Result<()> {
     let jobs = Api::<Job>::namespaced(client.clone(), NAMESPACE);
-    jobs.delete_collection(&DeleteParams::background(), &ListParams::default().labels(SELECTOR)).await?;
-    delete_pods(client, SELECTOR).await
+    jobs.delete_collection(&DeleteParams::background(), &ListParams::default().labels(&label::selecting(COMPONENT)))
+        .await?;
+    delete_pods(client, &label::selecting(COMPONENT)).await
 }

@@ -229,9 +229,7 @@ impl Conversion {
     async fn await_agent(&self, node: &str, observer: &dyn Observer) -> Result<(), Setback> {
         let (pods, started) = (Api::<Pod>::namespaced(self.client.clone(), NAMESPACE), Instant::now());
         let of = |component| {
-            ListParams::default()
-                .labels(&format!("app.kubernetes.io/component={component}"))
-                .fields(&format!("spec.nodeName={node}"))
+            ListParams::default().labels(&keys::label::selecting(component)).fields(&format!("spec.nodeName={node}"))
         };
         for server in pods.list_metadata(&of("server")).await? {
             gone_is_fine(pods.delete(&server.name_any(), &DeleteParams::default()).await)?;

@@ -14,8 +14,8 @@ use super::{Observer, Pace, Pick, lock, remove_cache};
 use crate::cluster::NodeFacts;
 use crate::install::harm::{self, Harm};
 use crate::install::settings::Settings;
-use crate::keys::NAMESPACE;
 use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONVERTED, EDGE};
+use crate::keys::{NAMESPACE, label};
 use crate::node::autonomy::{self, Autonomy};
 use crate::node::port_record;
 
@@ -178,8 +178,7 @@ impl Reversion {
 
     async fn clean_up(&self, servant: &Servant<'_>, node: &str, observer: &dyn Observer) -> Result<(), Setback> {
         observer.passing(node, "removing the agent's files");
-        let agent =
-            ListParams::default().labels("app.kubernetes.io/component=agent").fields(&format!("spec.nodeName={node}"));
+        let agent = ListParams::default().labels(&label::selecting("agent")).fields(&format!("spec.nodeName={node}"));
         let (pods, started) = (Api::<Pod>::namespaced(self.client.clone(), NAMESPACE), Instant::now());
         while !pods.list_metadata(&agent).await?.items.is_empty() {
             if started.elapsed() > self.pace.timeout.min(std::time::Duration::from_secs(60)) {

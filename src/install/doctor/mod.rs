@@ -82,11 +82,7 @@ impl Facts {
         let config_maps = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE);
         let settings = config_maps.get_opt(object::SETTINGS).await.context("cannot read the cluster")?;
         ensure!(settings.is_some(), "Holdfast is not installed in this cluster; run holdfast install");
-        let sessions = async {
-            let request = http::Request::get(format!("/apis/{}/sessions", keys::GROUP_VERSION)).body(Vec::new())?;
-            let mut list: serde_json::Value = client.request(request).await?;
-            anyhow::Ok(serde_json::from_value(list["items"].take())?)
-        };
+        let sessions = async { anyhow::Ok(serde_json::from_value(Session::fetch(client).await?["items"].take())?) };
         let all = ListParams::default();
         Ok(Self {
             client: client.clone(),
@@ -99,7 +95,7 @@ impl Facts {
     }
 
     fn pods_of(&self, component: &str) -> impl Iterator<Item = &Pod> {
-        let label = |pod: &Pod| pod.metadata.labels.as_ref()?.get("app.kubernetes.io/component").cloned();
+        let label = |pod: &Pod| pod.metadata.labels.as_ref()?.get(keys::label::COMPONENT).cloned();
         self.pods.iter().filter(move |pod| label(pod).as_deref() == Some(component))
     }
 

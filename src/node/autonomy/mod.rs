@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
+use kube::api::{ApiResource, DynamicObject, ListParams, Patch};
 use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::broadcast::error::RecvError;
@@ -19,7 +19,7 @@ use tracing::warn;
 
 use self::tolerations::Protection;
 use crate::cluster::events::{self, Severity};
-use crate::cluster::{Backoff, Cache, NodeFacts, NodeName, PodFacts, describe, refusal_code};
+use crate::cluster::{Backoff, Cache, NodeFacts, NodeName, PodFacts, describe, own_patch, refusal_code};
 use crate::keys::{self, node::AUTONOMY, node::AUTONOMY_DURATION};
 
 const CONCURRENCY: usize = 16;
@@ -128,7 +128,7 @@ async fn fit_or_report(client: &Client, pod: Arc<PodFacts>, protection: Protecti
 async fn fit(client: &Client, pod: &PodFacts, protection: Protection, offline: bool) -> kube::Result<()> {
     // Untyped, so that a toleration's fields from a newer Kubernetes survive.
     let api = Api::<DynamicObject>::namespaced_with(client.clone(), &pod.namespace, &ApiResource::erase::<Pod>(&()));
-    let params = PatchParams { field_manager: Some("holdfast".into()), ..Default::default() };
+    let params = own_patch();
     let mut conflicts = 0;
     loop {
         let live = api.get_opt(&pod.name).await?.filter(|live| live.metadata.uid.as_deref() == Some(pod.uid.as_str()));

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{ListParams, Patch};
 use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub use self::claim::{keep_claim, release};
-use crate::cluster::{Backoff, Cache, NodeFacts, NodeName, describe, gone_is_fine};
+use crate::cluster::{Backoff, Cache, NodeFacts, NodeName, describe, gone_is_fine, own_patch};
 use crate::keys::{self, TUNNEL_PORTS};
 
 /// This replica's tunnel port, while the port record is on.
@@ -70,7 +70,7 @@ async fn set(client: &Client, node: &NodeFacts, port: u16, own: Option<u16>) -> 
         "metadata": {"uid": node.uid, "annotations": {keys::node::KUBELET_PORT: own.map(|port| port.to_string())}},
         "status": {"daemonEndpoints": {"kubeletEndpoint": {"Port": port}}},
     });
-    let params = PatchParams { field_manager: Some("holdfast".into()), ..Default::default() };
+    let params = own_patch();
     Api::<Node>::all(client.clone()).patch_status(node.name.as_str(), &params, &Patch::Merge(patch)).await.map(drop)
 }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
 use kube::{Api, Client, Resource, ResourceExt};
 use prometheus::{
     IntCounter, IntCounterVec, IntGaugeVec, register_int_counter, register_int_counter_vec, register_int_gauge_vec,
@@ -13,6 +13,7 @@ use prometheus::{
 use serde_json::json;
 
 use crate::cluster::events::{self, Severity};
+use crate::cluster::own_patch;
 use crate::keys::daemon_set::ROLLED_OUT;
 use crate::upgrade::plan::{Outcome, Plan, Progress};
 use crate::upgrade::state::{Phase, State};
@@ -59,7 +60,7 @@ pub async fn publish(client: &Client, daemon_set: &DaemonSet, report: Option<&Re
     });
     let patch = json!({"metadata": {"uid": daemon_set.metadata.uid}, "status": {"conditions": [entry]}});
     let api = Api::<DaemonSet>::namespaced(client.clone(), &daemon_set.namespace().unwrap_or_default());
-    let params = PatchParams { field_manager: Some("holdfast".into()), ..Default::default() };
+    let params = own_patch();
     let written = api.patch_status(&daemon_set.name_any(), &params, &Patch::Strategic(patch)).await?;
 
     if let Some((report, earlier)) = report.zip(earlier) {
