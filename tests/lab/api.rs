@@ -3,8 +3,7 @@
 use crate::harness::*;
 
 fn call(scene: &Scene, method: &str, path: &str, flags: &str) -> Reply {
-    let admin = "--cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key";
-    scene.sh(format!("curl {admin} -X {method} \"https://10.77.0.1:6443{API}/namespaces/$NS/{path}\" {flags}")).reply()
+    crate::harness::call(method, &format!("{API}/namespaces/{}/{path}", scene.namespace), flags)
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn node(name: &str, provider_id: &str) -> Undo {
 }
 
 fn exists(name: &str) -> bool {
-    !sh(format!("kubectl get node {name} --ignore-not-found")).ok().is_empty()
+    call("GET", &format!("/api/v1/nodes/{name}"), "").code != 404
 }
 
 fn events(node: &str) -> String {

@@ -5,9 +5,7 @@ use crate::harness::*;
 /// Pushes Holdfast's own image, which has no shell, or a busybox, under a name that no node has seen.
 fn push(scene: &Scene, from: &str, tag: &str) -> String {
     let name = format!("{}:{tag}", scene.namespace);
-    let registry = |name: &str| format!("docker://10.77.0.1:5000/{}", name.trim_start_matches("lab.local/"));
-    sh(format!("skopeo copy -q --src-tls-verify=false --dest-tls-verify=false {} {}", registry(from), registry(&name)))
-        .ok();
+    copy_image(from, &name);
     name
 }
 

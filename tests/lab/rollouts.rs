@@ -54,6 +54,13 @@ fn release_that_kills_the_network_stops_at_the_first_batch() {
     set.until_runs(second, "box:2");
 }
 
+fn seconds_since_readiness_changed(object: &Value) -> i64 {
+    let conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    let ready = conditions.filter(|condition| condition["type"] == "Ready").map(|ready| &ready["lastTransitionTime"]);
+    let since = ready.last().map_or(jiff::Timestamp::now(), |time| text(time).parse().unwrap());
+    jiff::Timestamp::now().duration_since(since).as_secs()
+}
+
 #[test]
 fn broken_old_pod_is_replaced_beside_the_budget() {
     let scene = Scene::with_nodes(2);
@@ -62,10 +69,14 @@ fn broken_old_pod_is_replaced_beside_the_budget() {
     manifest["spec"]["minReadySeconds"] = 3600.into();
     let main = &mut manifest["spec"]["template"]["spec"]["containers"][0];
     main["env"] = json!([{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]);
-    main["command"] = json!(["sh", "-c", format!("[ $NODE$(cat /version) != {broken}1 ] && sleep 9999")]);
+    main["readinessProbe"] =
+        json!({"exec": {"command": ["sh", "-c", format!("[ $NODE$(cat /version) != {broken}1 ]")]}});
     scene.apply(&manifest);
     let set = Set::of(&scene);
-    until_has(|| set.pod(broken).to_string(), "CrashLoopBackOff");
+    set.until_runs(sound, "box:1");
+    // Until then the pod may only be starting, or its node only just back, and so it would take the one place.
+    let ages = || [set.pod(broken), broken.object()].map(|it| seconds_since_readiness_changed(&it));
+    until(ages, |ages| ages.iter().all(|age| *age > 30));
     set.release("box:2");
     set.until_runs(broken, "box:2");
     set.until_runs(sound, "box:2");

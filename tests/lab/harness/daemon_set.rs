@@ -77,7 +77,8 @@ impl<'a> Set<'a> {
 
     /// The node's newest pod, or null.
     pub fn pod(&self, node: &Node) -> Value {
-        let pods = items(&self.0.get(&format!("pods -l app=till --field-selector spec.nodeName={node}")));
+        let pods =
+            items(&self.0.read("/api/v1", &format!("pods?labelSelector=app=till&fieldSelector=spec.nodeName={node}")));
         pods.into_iter().max_by_key(|pod| text(&pod["metadata"]["creationTimestamp"])).unwrap_or_default()
     }
 
@@ -110,12 +111,9 @@ impl<'a> Set<'a> {
     #[track_caller]
     pub fn until_shows(&self, node: &Node, part: &str) -> String {
         let look = || {
-            let listed = self
-                .0
-                .sh(format!("kubectl get --raw {API}/namespaces/$NS/pods?fieldSelector=spec.nodeName={node}"))
-                .run();
-            let status = &serde_json::from_str::<Value>(&listed.out).unwrap_or_default()["items"][0]["status"];
-            format!("{}: {}{}", text(&status["phase"]), text(&status["message"]), listed.err)
+            let listed = self.0.read(API, &format!("pods?fieldSelector=spec.nodeName={node}"));
+            let status = &listed["items"][0]["status"];
+            format!("{}: {}", text(&status["phase"]), text(&status["message"]))
         };
         until_has(look, part)
     }
@@ -124,7 +122,7 @@ impl<'a> Set<'a> {
     #[track_caller]
     pub fn until_rollout(&self, part: &str) -> String {
         let look = || {
-            let set = self.0.get("daemonset till");
+            let set = self.0.read("/apis/apps/v1", "daemonsets/till");
             let (condition, current) =
                 (&set["status"]["conditions"][0], format!("generation {}: ", set["metadata"]["generation"]));
             let message = text(&condition["message"]);

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{Reply, Shell, Undo, Value, is_ready, items, lab_dir, name, sh, text, until};
+use super::{Reply, Shell, Undo, Value, call, is_ready, items, lab_dir, name, read, sh, text, until};
+
+const OWN_PODS: &str = "/api/v1/namespaces/holdfast-system/pods?labelSelector=app.kubernetes.io/component";
 
 /// The processes on `host` whose `/proc/PID/FILE` has `part`.
 fn processes(host: &str, file: &str, part: &str) -> Vec<String> {
@@ -37,8 +39,13 @@ impl Node {
         sh(format!("nsenter --net=/run/netns/lab-{self} {line}"))
     }
 
+    #[track_caller]
+    pub fn object(&self) -> Value {
+        call("GET", &format!("/api/v1/nodes/{self}"), "").is(200, "Node")
+    }
+
     pub fn is_ready(&self) -> bool {
-        is_ready(&sh(format!("kubectl get node {self} -o json")).json())
+        is_ready(&self.object())
     }
 
     pub fn cut(&self) {
@@ -76,8 +83,7 @@ impl Node {
 
     /// The agent's pod, or null.
     pub fn agent(&self) -> Value {
-        let selectors = format!("-l app.kubernetes.io/component=agent --field-selector spec.nodeName={self}");
-        items(&sh(format!("kubectl -n holdfast-system get pods {selectors} -o json")).json()).pop().unwrap_or_default()
+        items(&read(&format!("{OWN_PODS}=agent&fieldSelector=spec.nodeName={self}"))).pop().unwrap_or_default()
     }
 
     pub fn agent_log(&self) -> String {
@@ -87,8 +93,7 @@ impl Node {
 
     /// The status of its session; null while the servers do not answer.
     pub fn session(&self) -> Value {
-        let session = sh(format!("kubectl get --raw {}/sessions/{self}", super::API)).run().out;
-        serde_json::from_str::<Value>(&session).unwrap_or_default()["status"].take()
+        read(&format!("{}/sessions/{self}", super::API))["status"].take()
     }
 
     /// It waits, since an agent may be on its way to another replica.
@@ -118,9 +123,10 @@ impl Node {
     /// Undoes what tests do to a node, and waits until it and its agent are well.
     pub(super) fn restore(&self) {
         let unset = r#"{"metadata":{"labels":{"ring":null},"annotations":{"holdfast.dev/time-zone":null,"holdfast.dev/suspended":null,"node.beta.openyurt.io/autonomy":null,"node.openyurt.io/autonomy-duration":null}}}"#;
-        sh(format!("kubectl patch node {self} -p '{unset}'")).ok();
+        let patch = format!("-H Content-Type:application/merge-patch+json -d '{unset}'");
+        let node = call("PATCH", &format!("/api/v1/nodes/{self}"), &patch).is(200, "Node");
         until(|| self.is_ready(), |ready| *ready);
-        if !sh(format!("kubectl get node {self} --show-labels")).ok().contains("is-edge-worker=true") {
+        if node["metadata"]["labels"]["openyurt.io/is-edge-worker"] != "true" {
             return;
         }
         until(|| self.agent(), is_ready);
@@ -139,8 +145,7 @@ impl Server {
     /// Every replica, once all are ready.
     #[track_caller]
     pub fn all() -> Vec<Self> {
-        let pods =
-            || items(&sh("kubectl -n holdfast-system get pods -l app.kubernetes.io/component=server -o json").json());
+        let pods = || items(&read(&format!("{OWN_PODS}=server")));
         let pods = until(pods, |pods| !pods.is_empty() && pods.iter().all(is_ready));
         pods.iter()
             .map(|pod| Self {

@@ -40,6 +40,13 @@ pub fn image() -> String {
     from_hack_test("LAB_IMAGE")
 }
 
+/// Gives an image in the lab's registry another name.
+pub fn copy_image(from: &str, to: &str) {
+    let [from, to] =
+        [from, to].map(|name| format!("docker://10.77.0.1:5000/{}", name.trim_start_matches("lab.local/")));
+    sh(format!("skopeo copy -q --src-tls-verify=false --dest-tls-verify=false {from} {to}")).ok();
+}
+
 /// Waits until what `look` sees passes `test`, and returns it.
 #[track_caller]
 pub fn until<T: Debug>(mut look: impl FnMut() -> T, test: impl Fn(&T) -> bool) -> T {
@@ -63,6 +70,17 @@ pub fn until_has(look: impl FnMut() -> String, part: &str) -> String {
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in: {text:.3000}");
+}
+
+/// One call to kube-apiserver, as the administrator. kubectl would take ten times the CPU, which the cluster needs.
+pub fn call(method: &str, path: &str, flags: &str) -> Reply {
+    let admin = "--cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key";
+    sh(format!("exec curl {admin} -X {method} 'https://10.77.0.1:6443{path}' {flags}")).reply()
+}
+
+/// An object or a list; null unless kube-apiserver gives it.
+pub fn read(path: &str) -> Value {
+    Some(call("GET", path, "")).filter(|reply| reply.code == 200).map_or(Value::Null, |reply| reply.body)
 }
 
 pub fn items(list: &Value) -> Vec<Value> {

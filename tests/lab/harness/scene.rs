@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Node, Server, Shell, Value, image, items, lab_dir, name, sh, text};
+use super::{Node, Server, Shell, Value, call, image, items, lab_dir, name, read, sh, text};
 
 struct Pool {
     edges: usize,
@@ -27,6 +28,7 @@ pub struct Scene {
     /// For files of the test's own; `$HERE` in its commands.
     pub folder: PathBuf,
     whole: bool,
+    claimed: Instant,
 }
 
 impl Scene {
@@ -53,7 +55,8 @@ impl Scene {
         drop(pool);
 
         let namespace = format!("test-{:06x}", fastrand::u32(..1 << 24));
-        let scene = Self { folder: lab_dir().join(&namespace), namespace, nodes, whole: count.is_none() };
+        let folder = lab_dir().join(&namespace);
+        let scene = Self { folder, namespace, nodes, whole: count.is_none(), claimed: Instant::now() };
         println!("namespace {} on {:?}", scene.namespace, scene.nodes);
         let namespace = &scene.namespace;
         std::fs::create_dir(&scene.folder).unwrap();
@@ -63,7 +66,9 @@ impl Scene {
             admin.replace("user: lab}", &format!("user: lab, namespace: {namespace}}}")),
         )
         .unwrap();
-        scene.sh(format!("kubectl create namespace {namespace}")).ok();
+        let object = serde_json::json!({"metadata": {"name": namespace}});
+        call("POST", "/api/v1/namespaces", &format!("-H Content-Type:application/json -d '{object}'"))
+            .is(201, namespace);
         scene
     }
 
@@ -77,6 +82,11 @@ impl Scene {
         self.sh(format!("kubectl get {what} -o json")).json()
     }
 
+    /// As [`read`], in this namespace.
+    pub fn read(&self, api: &str, what: &str) -> Value {
+        read(&format!("{api}/namespaces/{}/{what}", self.namespace))
+    }
+
     #[track_caller]
     pub fn apply(&self, object: &Value) {
         self.sh("kubectl apply -f -").stdin(object).ok();
@@ -84,7 +94,8 @@ impl Scene {
 
     /// The messages of the namespace's Events with this reason, a line each.
     pub fn events(&self, reason: &str) -> String {
-        let events = items(&self.get(&format!("events --field-selector reason={reason}")));
+        let events = format!("/api/v1/namespaces/{}/events?fieldSelector=reason={reason}", self.namespace);
+        let events = items(&call("GET", &events, "").is(200, "EventList"));
         events.iter().map(|event| text(&event["message"]) + "\n").collect()
     }
 
@@ -128,10 +139,21 @@ impl Drop for Scene {
             let logs = "kubectl -n holdfast-system logs -l app.kubernetes.io/component=server --tail 200 | grep -v '\"INFO\"' | tail -n 6";
             println!("{}", self.sh(format!("set +e; {state}; {logs}")).run().out);
         }
+        let used = self.claimed.elapsed();
         self.nodes.iter().for_each(Node::heal);
-        self.sh("kubectl delete daemonsets,deployments --all --wait=false; kubectl delete namespace $NS --wait=false")
-            .run();
+        // The namespace's controller would start on these only after some seconds.
+        for kind in ["daemonsets", "deployments"] {
+            call("DELETE", &format!("/apis/apps/v1/namespaces/{}/{kind}", self.namespace), "");
+        }
+        call("DELETE", &format!("/api/v1/namespaces/{}", self.namespace), "");
         let restored = std::panic::catch_unwind(|| self.nodes.iter().for_each(Node::restore));
+        let (test, held) = (std::thread::current(), self.claimed.elapsed());
+        let share = if self.whole { "the lab".into() } else { format!("{} nodes", self.nodes.len()) };
+        println!(
+            "{} held {share} for {held:.0?}, {:.0?} of it to tidy up",
+            test.name().unwrap_or_default(),
+            held - used
+        );
         let mut pool = POOL.lock();
         pool.free.extend(self.nodes.drain(..).map(|node| node.0));
         (pool.scenes, pool.taken_whole) = (pool.scenes - 1, false);

@@ -127,6 +127,17 @@ pub fn until_reached(node: &Node) {
     until(|| ping(node).run(), |output| output.out == "ok");
 }
 
+/// When the node's agent, and when a server, last gave their link up as silent.
+pub fn silences(node: &Node) -> [Option<jiff::Timestamp>; 2] {
+    let servers: Vec<_> = Server::all().iter().map(Server::log).collect();
+    [node.agent_log(), servers.join("\n")].map(|log| {
+        let entries = log.lines().filter_map(|line| line[line.find('{')?..].parse::<Value>().ok());
+        let silent = entries.filter(|entry| text(&entry["reason"]).contains("silent"));
+        let ours = silent.filter(|entry| entry["message"] == "disconnected" || entry["node"] == node.0);
+        ours.map(|entry| text(&entry["timestamp"]).parse().unwrap()).max()
+    })
+}
+
 /// Starts the pod `NODE` there, which says "started" and then copies the file `/tmp/say` to its log.
 pub fn start_pod(scene: &Scene, node: &Node) {
     let script = "echo started; mkdir /tmp/www; echo page >/tmp/www/index.html; httpd -p 8000 -h /tmp/www; touch /tmp/say; tail -f /tmp/say & cat";
