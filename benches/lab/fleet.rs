@@ -19,8 +19,7 @@ const AGENTS_PER_CORE: usize = 1250;
 
 /// The names of `usual` nodes, or of as many as `BENCH_NODES` says.
 pub fn node_names(usual: usize) -> Vec<String> {
-    let count = std::env::var("BENCH_NODES").map_or(usual, |count| count.parse().expect("BENCH_NODES is a number"));
-    (0..count).map(|number| format!("sim-{number:04}")).collect()
+    (0..crate::setting("BENCH_NODES", usual)).map(|number| format!("sim-{number:04}")).collect()
 }
 
 /// An object of edge-1's, to be copied for other nodes.

@@ -2,6 +2,7 @@
 
 mod admission;
 mod cache;
+mod failover;
 mod figure;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -22,11 +23,17 @@ mod tunnel;
 #[path = "../../tests/lab/tunnel/wire.rs"]
 mod wire;
 
+/// A number from the environment, as `hack/bench` lists them.
+fn setting<T: std::str::FromStr>(variable: &str, usual: T) -> T {
+    std::env::var(variable).map_or(usual, |value| value.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
+}
+
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let figures = match arguments[0].as_str() {
         "report" => return report::print(&arguments[1]),
         "tunnel" => tunnel::measure(),
+        "failover" => failover::measure(),
         "admission" => admission::measure(),
         "rest" => rest::measure(),
         "cache" => cache::measure(),

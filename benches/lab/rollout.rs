@@ -27,7 +27,7 @@ pub fn measure() -> Vec<Figure> {
     runtime.spawn(kubelets::run(client(&runtime), state.clone()));
 
     let budget = nodes.len() / 10;
-    let min_ready: u32 = std::env::var("BENCH_MIN_READY").map_or(0, |seconds| seconds.parse().unwrap());
+    let min_ready: u32 = crate::setting("BENCH_MIN_READY", 0);
     let release = |image: &str, auto: bool| {
         let mut set =
             Set::manifest(&[], if auto { json!({STRATEGY: "auto", BUDGET: budget.to_string()}) } else { json!({}) });

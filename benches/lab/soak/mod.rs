@@ -14,14 +14,10 @@ use crate::figure::Figure;
 use crate::figure::Target::AtMost;
 use crate::harness::*;
 use crate::rest::{audit_flags, audited_writes};
-use crate::rig;
+use crate::{rig, setting};
 
 /// How long an agent's consent is good for.
 const CONSENT: SignedDuration = SignedDuration::from_secs(8);
-
-fn setting(variable: &str, usual: u64) -> u64 {
-    std::env::var(variable).map_or(usual, |value| value.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
-}
 
 /// What was checked, and what was wrong with it.
 #[derive(Default)]
@@ -66,10 +62,10 @@ pub fn run() -> Vec<Figure> {
     eprintln!("{} faults", record.count);
 
     let mut leaks = Tally::default();
-    let clean = |line: &str| holds_soon(|| scene.sh(line).run().out.is_empty());
-    leaks.check(clean("kubectl get pods -l holdfast.dev/pull -o name"), || "pull pods".into());
-    let turns = r#"kubectl -n holdfast-system get configmaps -l holdfast.dev/ledger -o yaml | grep '"turns":{"'"#;
-    leaks.check(clean(turns), || "turns in a ledger".into());
+    let lacks = |line: &str, part: &str| holds_soon(|| !scene.sh(line).ok().contains(part));
+    leaks.check(lacks("kubectl get pods -l holdfast.dev/pull -o name", "pod/"), || "pull pods".into());
+    let ledgers = "kubectl -n holdfast-system get configmaps -l holdfast.dev/ledger -o yaml";
+    leaks.check(lacks(ledgers, r#""turns":{""#), || "turns in a ledger".into());
     for (index, process) in ["server", "agent", "gateway"].into_iter().enumerate() {
         let is_back = || usage()[index].0 <= before[index].0 + 8 && usage()[index].1 <= before[index].1 + 8.0;
         leaks.check(holds_soon(is_back), || {
