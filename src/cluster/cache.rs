@@ -193,7 +193,10 @@ impl Cache {
     }
 
     fn announce(&self, pods: &Pods, pod: &PodFacts) {
-        self.node_changed.raise(&pod.node);
+        // No agent is told of a pull pod, and it tolerates every taint.
+        if pod.pulls_for.is_none() {
+            self.node_changed.raise(&pod.node);
+        }
         let served = pod.pulls_for.as_ref().and_then(|(uid, _)| pods.all.get(uid)).map_or(pod, |served| served);
         if let Some(owner) = &served.daemon_set {
             self.daemon_set_changed.raise(&owner.uid);

@@ -1,16 +1,18 @@
 //! Serves one agent: tells it about its node's pods, and takes its owner's orders for those pods only.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, VersionMatch};
 use serde_json::{Value, json};
 use tokio::io::AsyncWrite;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use crate::cluster::{Cache, NodeName, describe};
@@ -23,20 +25,22 @@ use crate::upgrade::policy::Policy;
 use crate::upgrade::wire::{ToAgent, ToServer};
 use crate::upgrade::{Caller, Desk, Phase, PodUpgrade};
 
-/// The least time between lists, which bounds the API calls and the traffic that one node can cause.
-const LIST_INTERVAL: Duration = Duration::from_millis(500);
+/// The time between lists doubles from the first to the second while a node's pods keep changing, as they do in an upgrade.
+const LIST_INTERVALS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(6)];
 const ORDER_INTERVAL: Duration = Duration::from_millis(50);
 /// A fleet that reconnects at once must neither flood the API server nor have all its lists in memory together.
 static LISTS: Semaphore = Semaphore::const_new(8);
 const RETRY: Duration = Duration::from_secs(5);
 
+/// Its work runs on the caller's runtime, so that no list of pods holds up the tunnel's thread or litters its memory.
 pub fn attendant(cache: Arc<Cache>, desk: Arc<Desk>, claim: Claim) -> Attendant {
+    let runtime = tokio::runtime::Handle::current();
     Box::new(move |node, opener| {
         let recording = port_record::record(desk.client.clone(), cache.clone(), claim.clone(), node.clone());
         let session =
-            Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, next_list: Instant::now() };
-        let serving = session.run(opener);
-        futures::future::try_join(serving, recording.map(Ok)).map(|Err(error)| error).boxed()
+            Session { cache: cache.clone(), desk: desk.clone(), node, digest: None, pace: Pace::new(Instant::now()) };
+        let attending = futures::future::try_join(session.run(opener), recording.map(Ok));
+        AbortOnDropHandle::new(runtime.spawn(attending.map(|Err(error)| error)))
     })
 }
 
@@ -46,37 +50,46 @@ struct Session {
     node: NodeName,
     /// Of the list that the agent has, once it has said so.
     digest: Option<String>,
-    next_list: Instant,
+    pace: Pace,
+}
+
+/// Bounds the API calls and the traffic that one node can cause.
+struct Pace {
+    next: Instant,
+    interval: Duration,
+}
+
+impl Pace {
+    fn new(now: Instant) -> Self {
+        Self { next: now, interval: Duration::ZERO }
+    }
+
+    fn note_list(&mut self, now: Instant) {
+        let [shortest, longest] = LIST_INTERVALS;
+        let was_quiet = now > self.next + longest;
+        self.interval = if was_quiet { shortest } else { (self.interval * 2).clamp(shortest, longest) };
+        self.next = now + self.interval;
+    }
 }
 
 impl Session {
     async fn run(mut self, opener: Opener) -> anyhow::Result<Infallible> {
-        let (mut reader, mut writer) = tokio::io::split(opener.open(path::CONTROL).await?);
-        let (sender, mut messages) = mpsc::channel(1);
-        let reading = async {
-            loop {
-                sender.send(wire::receive::<ToServer>(&mut reader, wire::SMALL).await?).await?;
-            }
-        };
-        let mut changed = self.cache.node_changed.subscribe(&self.node);
-        let serving = async {
-            let mut stale = true;
-            // Their arrival would make every agent's list stale again.
-            self.cache.until_pods_are_listed().await;
-            changed.mark_unchanged();
-            loop {
-                tokio::select! {
+        let (reader, mut writer) = tokio::io::split(Box::pin(opener.open(path::CONTROL)).await?);
+        // As a stream, so that a message that is half read survives the other branches.
+        let mut messages = pin!(stream::unfold(reader, async |mut reader| {
+            Some((wire::receive::<ToServer>(&mut reader, wire::SMALL).await, reader))
+        }));
+        // Their arrival would make every agent's list stale again.
+        self.cache.until_pods_are_listed().await;
+        let (mut changed, mut stale) = (self.cache.node_changed.subscribe(&self.node), true);
+        loop {
+            tokio::select! {
                 _ = changed.changed() => stale = true,
-                                    () = sleep_until(self.next_list), if stale && self.digest.is_some() => {
-                                        stale = !Box::pin(self.send_pods(&mut writer)).await?;
-                                    }
-                                    Some(message) = messages.recv() => Box::pin(self.handle(message, &mut writer)).await?,
-                                }
+                () = sleep_until(self.pace.next), if stale && self.digest.is_some() => {
+                    stale = !Box::pin(self.send_pods(&mut writer)).await?;
+                }
+                Some(message) = messages.next() => Box::pin(self.handle(message?, &mut writer)).await?,
             }
-        };
-        tokio::select! {
-            result = reading => result,
-            result = serving => result,
         }
     }
 
@@ -93,6 +106,7 @@ impl Session {
                 // The list goes first, so that the owner who has the answer finds its effect in GET /pods.
                 if let Ok(pod) = &taken {
                     self.cache.refresh_pod(pod);
+                    self.pace = Pace::new(Instant::now());
                     self.send_pods(writer).await?;
                 }
                 wire::send(writer, &ToAgent::Reply { id, result: taken.map(|pod| Box::new(PodUpgrade::from(&pod))) })
@@ -107,12 +121,12 @@ impl Session {
 
     /// Whether the agent's list is now current.
     async fn send_pods(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> anyhow::Result<bool> {
-        self.next_list = Instant::now() + LIST_INTERVAL;
+        self.pace.note_list(Instant::now());
         let pods = match self.list().await {
             Ok(pods) => pods,
             Err(error) => {
                 warn!(node = %self.node, error = describe(error), "cannot list a node's pods");
-                self.next_list += RETRY;
+                self.pace.next += RETRY;
                 return Ok(false);
             }
         };
@@ -167,4 +181,21 @@ fn prepare(pod: &mut Value, managed: bool) {
         conditions.push(json!({"type": keys::pod::NEED_UPGRADE, "status": "False", "reason": Phase::UpToDate}));
     }
     pod["status"]["conditions"] = conditions.into();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_come_ever_more_rarely_while_pods_change_and_at_once_after_a_lull() {
+        let mut pace = Pace::new(Instant::now());
+        let intervals = [(); 6].map(|()| {
+            pace.note_list(pace.next);
+            pace.interval.as_millis()
+        });
+        assert_eq!(intervals, [500, 1000, 2000, 4000, 6000, 6000]);
+        pace.note_list(pace.next + Duration::from_secs(7));
+        assert_eq!(pace.interval.as_millis(), 500);
+    }
 }

@@ -145,7 +145,8 @@ where
             }
         }
     };
-    Ok((opener, carry))
+    // Or each caller would keep room for it twice.
+    Ok((opener, Box::pin(carry)))
 }
 
 /// A stream that the other end asks for.

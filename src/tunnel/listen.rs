@@ -5,7 +5,6 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use futures::future::BoxFuture;
 use prometheus::{IntCounterVec, register_int_counter_vec};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -13,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use super::admit::{Admitted, Doorkeeper};
@@ -40,7 +40,7 @@ static CONNECTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 });
 
 /// Runs for as long as an agent's session does, and ends the session by returning.
-pub type Attendant = Box<dyn Fn(NodeName, Opener) -> BoxFuture<'static, anyhow::Error> + Send + Sync>;
+pub type Attendant = Box<dyn Fn(NodeName, Opener) -> AbortOnDropHandle<anyhow::Error> + Send + Sync>;
 
 pub struct Listener {
     hub: Arc<Hub>,
@@ -56,7 +56,8 @@ enum Caller {
     Peer { is_gateway: bool },
 }
 
-type Connection = TlsStream<Line<TcpStream>>;
+/// Boxed, since each future that it passes through would keep room for it while the session lasts.
+type Connection = Box<TlsStream<Line<TcpStream>>>;
 
 impl Listener {
     pub fn new(hub: Arc<Hub>, credentials: Credentials, doorkeeper: Doorkeeper, attend: Attendant) -> Self {
@@ -163,7 +164,7 @@ impl Listener {
             let reason = tokio::select! {
                 biased;
                 () = seat.superseded.cancelled() => anyhow!("a newer session took its place"),
-                error = (self.attend)(agent.node.clone(), opener.clone()) => error,
+                ended = (self.attend)(agent.node.clone(), opener.clone()) => ended.unwrap_or_else(Into::into),
             };
             tokio::time::sleep(HANDOVER).await;
             drop(seat);
@@ -181,7 +182,7 @@ impl Listener {
 
 async fn hear(acceptor: TlsAcceptor, tcp: TcpStream, from: SocketAddr) -> Option<(Connection, Hello, SocketAddr)> {
     let hearing = async {
-        let mut io = acceptor.accept(Line::new(tcp)).await?;
+        let mut io = Box::new(acceptor.accept(Line::new(tcp)).await?);
         io.get_mut().1.set_buffer_limit(Some(link::TLS_BUFFER));
         let hello = wire::receive(&mut io, wire::SMALL).await?;
         Ok((io, hello, from))
