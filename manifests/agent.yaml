@@ -32,7 +32,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [agent]
           env:
-            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: NODE_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}}
           # Ready means connected, so a release that cannot connect is never proven.
           readinessProbe:
             httpGet: {host: 127.0.0.1, path: /readyz, port: 10267}

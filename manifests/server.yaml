@@ -69,8 +69,8 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [server]
           env:
-            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}}
           ports:
             - {name: https, containerPort: 8443, protocol: TCP}
             - {name: tunnel, containerPort: 8132, protocol: TCP}

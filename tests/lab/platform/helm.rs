@@ -46,7 +46,7 @@ fn upgrade_passes_an_offline_node_and_keeps_the_ca_and_the_cluster_restarts_from
     install(&format!("--set 'allowPorts={{{}}}'", fastrand::u16(20_000..30_000))).ok();
     let status = "holdfast -n holdfast-system rollout status holdfast-agent --timeout 2m";
     assert_has(&sh(status).ok(), "CompleteWhereReachable");
-    sh(format!("{HELM} get manifest holdfast | kubectl diff --server-side --force-conflicts -f -")).ok();
+    sh(format!("{HELM} get manifest holdfast | kubectl diff --server-side -f -")).ok();
 
     away.heal();
     sh("lab blackout").ok();
