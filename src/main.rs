@@ -17,6 +17,8 @@ mod fuzz;
 mod gateway;
 mod install;
 mod keys;
+#[cfg(test)]
+mod layers;
 mod node;
 mod nodeport;
 mod pki;

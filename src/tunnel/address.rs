@@ -16,6 +16,30 @@ pub struct Address {
 }
 
 impl Address {
+    pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
+        let text = text.trim();
+        let wrong = |cause: &str| {
+            format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}")
+        };
+        if text.contains("://") {
+            return Err(wrong("is a URL"));
+        }
+        let unbracketed = |host: &str| host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
+        if let Ok(ip) = unbracketed(text) {
+            return Ok(SocketAddr::new(ip, default_port).into());
+        }
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) => (host, port.parse().ok().filter(|port| *port != 0)),
+            None => (text, Some(default_port)),
+        };
+        let port = port.ok_or_else(|| wrong("has no port from 1 to 65535"))?;
+        if let Ok(ip) = unbracketed(host) {
+            return Ok(SocketAddr::new(ip, port).into());
+        }
+        DnsName::try_from(host).map_err(|_| wrong("has neither a DNS name nor an IP address"))?;
+        Ok(Self { host: host.trim_end_matches('.').to_ascii_lowercase(), port })
+    }
+
     /// Reads addresses that are parted by commas or white space.
     pub fn list(text: &str) -> Result<Vec<Self>, String> {
         crate::keys::items(text).map(str::parse).collect()
@@ -41,32 +65,6 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Self::parse(text, DEFAULT_PORT)
-    }
-}
-
-impl Address {
-    pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
-        let text = text.trim();
-        let wrong = |cause: &str| {
-            format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}")
-        };
-        if text.contains("://") {
-            return Err(wrong("is a URL"));
-        }
-        let unbracketed = |host: &str| host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
-        if let Ok(ip) = unbracketed(text) {
-            return Ok(SocketAddr::new(ip, default_port).into());
-        }
-        let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) => (host, port.parse().ok().filter(|port| *port != 0)),
-            None => (text, Some(default_port)),
-        };
-        let port = port.ok_or_else(|| wrong("has no port from 1 to 65535"))?;
-        if let Ok(ip) = unbracketed(host) {
-            return Ok(SocketAddr::new(ip, port).into());
-        }
-        DnsName::try_from(host).map_err(|_| wrong("has neither a DNS name nor an IP address"))?;
-        Ok(Self { host: host.trim_end_matches('.').to_ascii_lowercase(), port })
     }
 }
 

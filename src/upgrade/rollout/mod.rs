@@ -5,6 +5,7 @@ mod pulls;
 mod replace;
 mod report;
 mod settle;
+mod survey;
 mod worker;
 
 use std::collections::HashMap;
