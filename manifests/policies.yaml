@@ -1,3 +1,5 @@
+# Server-side apply compares matchConstraints as one value, so its defaults are spelt out: else a second applier conflicts.
+#
 # The edge label keeps the servers, which hold cluster-wide rights, off machines that can be stolen.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -6,8 +8,11 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status], scope: "*"}
   matchConditions:
     - {name: kubelet, expression: "'system:nodes' in request.userInfo.groups"}
   validations:
@@ -32,8 +37,11 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods], scope: "*"}
   matchConditions:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
   validations:
@@ -72,9 +80,12 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status, nodes, nodes/status]}
-      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status, nodes, nodes/status], scope: "*"}
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets/status], scope: "*"}
   matchConditions:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
   variables:
@@ -116,9 +127,12 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [nodes]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods], scope: "*"}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [nodes], scope: "*"}
   matchConditions:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
   variables:
@@ -159,8 +173,11 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [services]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [services], scope: "*"}
   matchConditions:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
   validations:

@@ -11,7 +11,7 @@ webhooks:
     clientConfig:
       service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/nodes}
     rules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status], scope: Cluster}
     objectSelector:
       matchLabels: {openyurt.io/is-edge-worker: "true"}
     matchConditions:

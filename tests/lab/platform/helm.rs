@@ -25,6 +25,9 @@ fn chart_holds_the_objects_of_holdfast_install_and_refuses_wrong_values() {
         let installed = objects(&format!("KUBECONFIG=/dev/null holdfast install --dry-run --image x:1 {flags}"));
         assert_eq!(charted.len(), installed.len());
         charted.iter().zip(&installed).for_each(|(charted, installed)| assert_eq!(charted, installed));
+        // A default that is left out inside an atomic list makes a second applier conflict.
+        let mut webhooks = charted.iter().filter_map(|object| object["webhooks"].as_array()).flatten();
+        assert_eq!(webhooks.find(|webhook| webhook["rules"][0]["scope"].is_null()), None);
     }
     let all = objects(&format!("{template} --set image=x:1,monitoring.enabled=true"));
     assert!(objects("kubectl kustomize $ROOT/manifests/monitoring").iter().all(|object| all.contains(object)));
