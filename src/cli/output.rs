@@ -41,7 +41,9 @@ pub fn confirm(question: &str, unattended: bool) -> anyhow::Result<()> {
     eprint!("{question} [y/N] ");
     let mut answer = String::new();
     let is_unattended = std::io::stdin().read_line(&mut answer)? == 0 && !std::io::stdin().is_terminal();
-    if !std::io::stdin().is_terminal() {
+    if is_unattended && unattended {
+        eprintln!("going on, since there is no terminal and no answer");
+    } else if !std::io::stdin().is_terminal() {
         eprintln!();
     }
     let agreed =

@@ -23,7 +23,9 @@ fn uninstall_leaves_nothing_even_with_a_node_offline_and_kustomize_installs_agai
     set.release("box:2");
     scene.sh("holdfast suspend till --all-nodes").ok();
     scene.nodes[1].cut();
-    assert_has(&scene.sh("holdfast uninstall --yes").exits(0), "till stays on OnDelete");
+    let said = scene.sh("holdfast uninstall").exits(0);
+    assert_has(&said, "till stays on OnDelete");
+    assert_has(&said, "going on, since there is no terminal");
     let kinds = "namespaces,nodes,pods,daemonsets,clusterroles,clusterrolebindings,roles,rolebindings,apiservices,\
         mutatingwebhookconfigurations,validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings";
     let left = || {
