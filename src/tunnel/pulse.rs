@@ -13,9 +13,10 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep, sleep_until};
 
 /// Well below the time after which common load balancers drop a quiet connection.
-const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_INTERVAL: Duration = Duration::from_secs(4);
 /// Two pings of the other end's. Any byte counts, since on a full, slow link a ping's answer can take longer.
-const SILENCE: Duration = Duration::from_secs(12);
+/// A link that dies in one direction delivers one more ping, so the sum of the two is how long it can go unnoticed.
+const SILENCE: Duration = Duration::from_secs(10);
 
 /// A connection that notes when it last heard anything.
 pub struct Listening<IO> {

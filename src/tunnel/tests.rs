@@ -81,16 +81,30 @@ async fn stream_beyond_the_limit_is_refused_until_one_ends() {
 
 #[tokio::test(start_paused = true)]
 async fn silent_link_is_given_up_at_both_ends_within_15_seconds_and_a_quiet_one_is_kept() {
-    let ((near, mut middle), (mut other_middle, far)) = (duplex(1 << 16), duplex(1 << 16));
-    let serving = tokio::spawn(link::serve(far, link::Limits::AGENT, async |_| Ok(())));
-    let opening = tokio::spawn(async {
-        link::open(near, link::Limits::AGENT).await.map(async |(_opener, carry)| carry.await).unwrap().await
-    });
-    let wire = tokio::io::copy_bidirectional(&mut middle, &mut other_middle);
-    assert!(tokio::time::timeout(std::time::Duration::from_secs(3600), wire).await.is_err());
-    let ends =
-        tokio::time::timeout(std::time::Duration::from_secs(15), futures::future::join_all([serving, opening])).await;
-    assert!(ends.unwrap().into_iter().all(|end| end.unwrap().to_string().contains("silent")));
+    use std::time::Duration;
+    use tokio::io::{copy, copy_bidirectional};
+    use tokio::time::timeout;
+
+    for (millis, survivor) in (600_100..606_000).step_by(500).flat_map(|millis| (0..3).map(move |way| (millis, way))) {
+        let ((near, mut middle), (mut other_middle, far)) = (duplex(1 << 16), duplex(1 << 16));
+        let serving = tokio::spawn(link::serve(far, link::Limits::AGENT, async |_| Ok(())));
+        let opening = tokio::spawn(async {
+            link::open(near, link::Limits::AGENT).await.map(async |(_opener, carry)| carry.await).unwrap().await
+        });
+        let wire = copy_bidirectional(&mut middle, &mut other_middle);
+        assert!(timeout(Duration::from_millis(millis), wire).await.is_err());
+        // The link dies in one direction, or in both.
+        let remains = async {
+            match survivor {
+                0 => drop(copy(&mut middle, &mut other_middle).await),
+                1 => drop(copy(&mut other_middle, &mut middle).await),
+                _ => {}
+            }
+        };
+        let ends = timeout(Duration::from_secs(15), async { tokio::join!(serving, opening, remains) }).await;
+        let (served, opened, ()) = ends.unwrap_or_else(|_| panic!("direction {survivor} left after {millis} ms"));
+        assert!([served, opened].into_iter().all(|end| end.unwrap().to_string().contains("silent")));
+    }
 }
 
 #[tokio::test]
