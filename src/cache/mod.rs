@@ -162,7 +162,8 @@ impl Door {
         };
         let service = hyper::service::service_fn(move |request| {
             let (door, identity) = (self.clone(), identity.clone());
-            async move { Ok::<_, Infallible>(door.proxy.serve(&identity, request).await) }
+            // Boxed, or each of a kubelet's hundreds of watches would keep this large future's room while it streams.
+            async move { Ok::<_, Infallible>(Box::pin(door.proxy.serve(&identity, request)).await) }
         });
         let mut builder = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
         builder.http2().max_concurrent_streams(MAX_STREAMS).max_pending_accept_reset_streams(MAX_STREAMS as usize);
