@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
+use super::tell;
 use crate::harness::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +44,11 @@ pub fn inflict(scene: &Scene, spared: &Server, api_flags: &str, seed: u64, end: 
         }
         let (fault, span) = (deck.pop().unwrap(), Duration::from_secs(random.u64(3..20)));
         let node = &scene.nodes[random.usize(usize::from(matches!(fault, KillAgent))..scene.nodes.len())];
-        eprintln!("{fault:?}");
+        tell(&match fault {
+            KillReplica | KillApiServer => format!("{fault:?}"),
+            KillAgent => format!("{fault:?} on {node}"),
+            CutLink | Inhibit => format!("{fault:?} on {node} for {span:?}"),
+        });
         match fault {
             KillReplica => {
                 let others: Vec<_> = Server::all().into_iter().filter(|server| server.name != spared.name).collect();

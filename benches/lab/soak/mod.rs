@@ -82,6 +82,11 @@ pub fn run() -> Vec<Figure> {
     ]
 }
 
+/// Adds to the timeline, which is what explains a broken promise.
+fn tell(news: &str) {
+    eprintln!("{} {news}", Timestamp::now().strftime("%T%.1f"));
+}
+
 /// The limit is for kubelets, which wait longer each time before they restart a container that was killed.
 fn holds_soon(mut test: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + Duration::from_secs(240);

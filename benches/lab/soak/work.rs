@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::ListParams;
 
-use super::{Tally, holds_soon};
+use super::{Tally, holds_soon, tell};
 use crate::admission::service;
 use crate::harness::*;
 use crate::rest::{client, runtime};
@@ -88,15 +88,28 @@ pub fn request_upgrades(scene: &Scene, end: Instant) -> Tally {
     tally
 }
 
+fn describe(pod: &Value) -> String {
+    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+    let ready = conditions.find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+    let state = match () {
+        () if !pod["metadata"]["deletionTimestamp"].is_null() => "terminating".into(),
+        () if is_ready(pod) => "ready".into(),
+        () => format!("not ready, reason {}", ready["reason"]),
+    };
+    format!("{} on {} is {state}", name(pod), pod["spec"]["nodeName"])
+}
+
 /// A node counts against the budget from its pod's deletion until the next has been ready.
 pub fn roll_out(scene: &Scene, end: Instant) -> Tally {
     let runtime = runtime();
     let api = Api::<Pod>::namespaced(client(&runtime), &scene.namespace);
-    let (mut tally, mut were_ready) = (Tally::default(), HashSet::new());
+    let (mut tally, mut were_ready, mut told) = (Tally::default(), HashSet::new(), HashSet::new());
     let mut look = |number| {
         let Ok(listed) = runtime.block_on(api.list(&ListParams::default().labels("app=till"))) else { return false };
-        let pods: Vec<_> =
-            listed.iter().map(|pod| json!(pod)).filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).collect();
+        let mut pods: Vec<_> = listed.iter().map(|pod| json!(pod)).collect();
+        let before = std::mem::replace(&mut told, pods.iter().map(describe).collect());
+        told.difference(&before).for_each(|news| tell(news));
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         were_ready.extend(pods.iter().filter(|pod| is_ready(pod)).map(name));
         let unavailable =
             scene.nodes.len().saturating_sub(pods.iter().filter(|pod| were_ready.contains(&name(pod))).count());
