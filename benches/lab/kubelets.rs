@@ -93,7 +93,7 @@ fn started(pod: &Pod, image: &str) -> Value {
         if runs { json!({"running": {"startedAt": now}}) } else { json!({"waiting": {"reason": "RunContainerError"}}) };
     json!({
         "phase": if runs { "Running" } else { "Pending" },
-        "conditions": [{"type": "Ready", "status": if runs { "True" } else { "False" }, "lastTransitionTime": now}],
+        "conditions": [{"type": "Ready", "status": if runs { "True" } else { "False" }, "reason": (!runs).then_some("ContainersNotReady"), "lastTransitionTime": now}],
         "containerStatuses": [{"name": "main", "image": image, "imageID": image, "ready": runs, "restartCount": 0, "state": state}],
     })
 }

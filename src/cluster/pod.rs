@@ -21,6 +21,8 @@ pub struct PodFacts {
     pub pulls_for: Option<(Uid, Revision)>,
     pub terminating: bool,
     pub ready: bool,
+    /// It is not ready only because its node fell silent. Its kubelet last said that it was, and has yet to say more.
+    pub unheard: bool,
     /// When `ready` took its value, by the clock of whoever set it.
     pub since: Timestamp,
     /// Why the pod as a whole does not run.
@@ -129,6 +131,8 @@ impl From<&Pod> for PodFacts {
             revision: label(keys::pod::REVISION).unwrap_or_default(),
             terminating: meta.deletion_timestamp.is_some(),
             ready: ready.is_some_and(|condition| condition.status == "True"),
+            // A kubelet always gives a reason, and Kubernetes' node controller never does.
+            unheard: ready.is_some_and(|condition| condition.status == "False" && condition.reason.is_none()),
             since: ready.and_then(|condition| condition.last_transition_time.as_ref()).map_or(created, |time| time.0),
             stall: pod_stall(pod),
             containers: if daemon_set.is_some() || pulls_for.is_some() { containers(pod) } else { Vec::new() },

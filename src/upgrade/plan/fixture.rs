@@ -69,9 +69,14 @@ impl Site {
         Arc::make_mut(self.pod.as_mut().unwrap())
     }
 
+    /// As in Kubernetes, going offline makes its pod not ready, and coming back does not undo that.
     pub fn set_online(&mut self, online: bool, since: Timestamp) {
         self.presence = if online { Presence::Connected } else { Presence::Absent { since } };
         (self.node_mut().ready, self.node_mut().since) = (online, since);
+        if !online && self.pod.as_ref().is_some_and(|pod| pod.ready) {
+            let pod = self.pod_mut();
+            (pod.ready, pod.unheard, pod.since) = (false, true, since);
+        }
     }
 }
 

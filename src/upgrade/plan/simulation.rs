@@ -88,8 +88,8 @@ impl World {
                 self.write(node, pod.version, |pod| (pod.containers[0].restarts, pod.containers[0].stall) = (1, stall));
             }
             Some(pod) => {
-                self.write(node, pod.version, |pod| (pod.ready, pod.since) = (true, now));
-                if pod.revision.as_str().starts_with("cuts") {
+                self.write(node, pod.version, |pod| (pod.ready, pod.unheard, pod.since) = (true, false, now));
+                if pod.revision.as_str().starts_with("cuts") && !pod.unheard {
                     self.facts.sites[node].set_online(false, now);
                 }
             }

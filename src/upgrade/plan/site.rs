@@ -70,7 +70,7 @@ pub(super) struct Standing<'a> {
     pub reach: Reach,
     pub asks_agent: bool,
     pub outdated: bool,
-    /// The pod does not work, and not because its node is away or has only just come back.
+    /// Its kubelet says that the pod does not work, and its node has not only just come back.
     pub broken: bool,
     /// What has gone wrong with this node's upgrade.
     pub trouble: Option<String>,
@@ -88,8 +88,12 @@ impl<'a> Standing<'a> {
         let ready_node = site.node.as_deref().filter(|node| node.ready);
         let outdated = pod.is_some_and(|pod| pod.revision != fleet.release.revision && !pod.terminating);
         let unavailable = pod.is_none_or(|pod| !pod.ready || pod.terminating);
-        let broken = ready_node.is_some_and(|node| past(node.since, GRACE))
+        let stays_unready = ready_node.is_some_and(|node| past(node.since, GRACE))
             && pod.is_some_and(|pod| !pod.ready && (past(pod.since, GRACE) || pod.first_stall().is_some()));
+        // After an outage a kubelet can take a minute to set its pods right, so they count as they did while it was away.
+        let unheard = pod.is_some_and(|pod| pod.unheard && !pod.terminating);
+        let broken = stays_unready && !unheard;
+        let excused = stays_unready && (outdated || unheard);
 
         let trouble = match turn {
             Some(_) if ready_node.is_none() => Some("it went offline before its new pod was proven".into()),
@@ -111,7 +115,7 @@ impl<'a> Standing<'a> {
         };
         let uses_budget = match turn {
             Some(turn) => !turn.free || trouble.is_some(),
-            None => unavailable && ready_node.is_some() && site.hold.is_none() && !(outdated && broken),
+            None => unavailable && ready_node.is_some() && site.hold.is_none() && !excused,
         };
         Self {
             site,

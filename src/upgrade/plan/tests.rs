@@ -75,7 +75,6 @@ fn crash(pod: &mut PodFacts) {
 fn offline_node_uses_no_budget_and_is_upgraded_on_return() {
     let mut facts = Facts::new(4, &[(MAX_UNAVAILABLE, "50%")]);
     facts.sites[0].set_online(false, time(-60));
-    facts.sites[0].pod_mut().ready = false;
     assert_eq!(facts.replaced(), [1, 2]);
     assert_eq!(facts.next(0).0.message, "node n0 is offline");
 
@@ -94,6 +93,23 @@ fn broken_old_pod_is_replaced_without_budget() {
     crash(facts.sites[2].pod_mut());
     assert_eq!(facts.replaced(), [2, 0]);
     assert_eq!(facts.next(2).1, Step::Replace { ask_agent: true, free: true });
+}
+
+#[test]
+fn pods_that_an_outage_left_not_ready_neither_pass_the_budget_nor_use_it() {
+    let mut facts = Facts::new(4, &[(MAX_UNAVAILABLE, "1")]);
+    facts.upgrade(3);
+    facts.ledger.turns.clear();
+    for site in &mut facts.sites {
+        site.set_online(false, time(-600));
+        site.set_online(true, time(-60));
+    }
+    assert_eq!((facts.replaced(), facts.plan().progress.outcome), (vec![0], Outcome::Progressing));
+    assert_eq!(facts.next(0).1, Step::Replace { ask_agent: true, free: false });
+
+    facts.is_agent = true;
+    facts.sites.iter_mut().for_each(|site| site.presence = Presence::Absent { since: time(-600) });
+    assert_eq!(facts.replaced(), NOBODY);
 }
 
 #[test]
