@@ -8,6 +8,7 @@ mod erase;
 mod hold;
 mod ledger;
 mod order;
+mod placement;
 mod plan;
 pub mod policy;
 mod pull;

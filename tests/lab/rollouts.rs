@@ -82,6 +82,67 @@ fn broken_old_pod_is_replaced_beside_the_budget() {
     set.until_runs(sound, "box:2");
 }
 
+/// Refuses what `user` writes in the scene's namespace, so that this part of Kubernetes seems to be away.
+fn mute(scene: &Scene, user: &str, resources: &[&str]) -> Undo {
+    let name = &scene.namespace;
+    let rule =
+        json!({"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": resources});
+    let here = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+    let policy = json!({
+        "matchConstraints": {"namespaceSelector": here, "resourceRules": [rule]},
+        "validations": [{"expression": format!("request.userInfo.username != '{user}'"), "message": "muted"}],
+    });
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    for (kind, spec) in [("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)] {
+        let version = "admissionregistration.k8s.io/v1";
+        scene.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}));
+    }
+    Undo(format!("kubectl delete validatingadmissionpolicybinding,validatingadmissionpolicy {name}"))
+}
+
+#[test]
+fn sound_pod_that_an_outage_left_not_ready_waits_for_the_budget() {
+    let scene = Scene::with_nodes(2);
+    let [first, away] = &scene.nodes[..] else { unreachable!() };
+    let set = Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1"}));
+    scene.sh(r#"kubectl patch daemonset till -p '{"spec":{"minReadySeconds":3600}}'"#).ok();
+    let kept = set.pod_name(away);
+    let _muted = mute(&scene, &format!("system:node:{away}"), &["pods/status"]);
+    away.go_offline();
+    // The same image, since a muted kubelet could not report a pull.
+    set.patch(json!({"terminationGracePeriodSeconds": 2}));
+    until_has(|| scene.events("UpgradeStarted"), &format!("on node {first}"));
+    away.heal();
+    until(|| away.is_ready(), |ready| *ready);
+    // A pod that is broken would go after 30 s.
+    until(|| seconds_since_readiness_changed(&away.object()), |age| *age > 35);
+    set.assert_kept(&kept);
+    assert!(!is_ready(&set.pod(away)));
+    set.until_shows(away, "Waiting: waiting for its turn");
+}
+
+#[test]
+fn node_whose_new_pod_never_comes_holds_the_budget_until_it_is_no_longer_selected() {
+    let scene = Scene::with_nodes(2);
+    let set = Set::start(&scene, json!({STRATEGY: "auto", BUDGET: "1", "holdfast.dev/paused": "true"}));
+    set.patch(json!({"terminationGracePeriodSeconds": 2}));
+    set.until_rollout("Paused");
+    let controller = "system:serviceaccount:kube-system:daemon-set-controller";
+    let _muted = mute(&scene, controller, &["pods", "daemonsets/status"]);
+    let probe = format!("kubectl run probe --image none --dry-run=server --as {controller} 2>&1");
+    until_has(|| scene.sh(&probe).run().out, "muted");
+
+    set.annotate("holdfast.dev/paused-");
+    let (first, second) = set.until_first_turn();
+    let spared = set.until_runs(second, "box:1");
+    std::thread::sleep(std::time::Duration::from_secs(35));
+    set.assert_kept(&spared);
+
+    let _untaint = Undo(format!("kubectl taint node {first} retired-"));
+    scene.sh(format!("kubectl taint node {first} retired:NoSchedule")).ok();
+    until_has(|| scene.events("UpgradeStarted"), &format!("deleted pod {spared}"));
+}
+
 #[test]
 fn canary_goes_first_and_the_rest_wait_for_its_soak_the_pause_and_their_window() {
     let scene = Scene::with_nodes(2);

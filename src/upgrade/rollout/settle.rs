@@ -11,10 +11,11 @@ use super::worker::{CONCURRENCY, Worker};
 use crate::cluster::events::{self, Severity};
 use crate::cluster::{NodeName, PodFacts};
 use crate::upgrade::ledger::{Stored, Turn};
+use crate::upgrade::placement;
 use crate::upgrade::plan::Site;
 
-/// Time for Kubernetes' controller to notice a ready node that lacks its pod.
-const CONTROLLER_LAG: SignedDuration = SignedDuration::from_secs(30);
+/// A new pod mostly comes sooner, which saves reading its Node.
+const POD_IS_LATE: SignedDuration = SignedDuration::from_secs(10);
 
 enum End {
     Proven(String),
@@ -57,9 +58,7 @@ impl Worker {
             (Some(node), Some(pod)) if node.ready && turn.is_over(pod, Some(Timestamp::MAX), self.min_ready()) => {
                 self.prove(pod, turn).await?
             }
-            (Some(node), None)
-                if node.ready && Timestamp::now().duration_since(node.since.max(turn.since)) > CONTROLLER_LAG =>
-            {
+            (Some(node), None) if node.ready && Timestamp::now().duration_since(turn.since) > POD_IS_LATE => {
                 self.is_no_longer_wanted(&site.name).await?.then_some(End::Moot)
             }
             _ => None,
@@ -80,11 +79,9 @@ impl Worker {
 
     /// Whether the node has no pod because the DaemonSet no longer selects it.
     async fn is_no_longer_wanted(&self, node: &NodeName) -> kube::Result<bool> {
-        let satisfied = self.daemon_set.status.as_ref().is_some_and(|status| {
-            status.observed_generation == self.daemon_set.metadata.generation
-                && status.current_number_scheduled >= status.desired_number_scheduled
-        });
-        if !satisfied {
+        let template = self.daemon_set.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+        let live = Api::<Node>::all(self.shared.client.clone()).get(node.as_str()).await?;
+        if template.is_none_or(|template| placement::selects(template, &live)) {
             return Ok(false);
         }
         let api = Api::<Pod>::namespaced(self.shared.client.clone(), &self.namespace);

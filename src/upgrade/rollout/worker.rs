@@ -106,13 +106,13 @@ impl Worker {
             // A pass costs more in a large fleet, where changes never stop coming.
             sleep(GATHER.max((started.elapsed() / 4).min(BUSY_TICK / 4)).max((self.thought * 20).min(BUSY_TICK))).await;
             tokio::select! {
-                            _ = own.changed() => {}
-                            _ = nodes.changed() => {}
-                            // With nothing to upgrade, it does not matter who is connected.
-            _ = agents.changed(), if tick != IDLE_TICK => {}
-                            () = self.wake.notified() => {}
-                            () = sleep(tick) => {}
-                        }
+                _ = own.changed() => {}
+                _ = nodes.changed() => {}
+                // With nothing to upgrade, it does not matter who is connected.
+                _ = agents.changed(), if tick != IDLE_TICK => {}
+                () = self.wake.notified() => {}
+                () = sleep(tick) => {}
+            }
         }
     }
 
