@@ -19,6 +19,8 @@ pods_on() { # NUMBER
   done | sort | paste -sd' ' | sed 's/.*/[&]/'
 }
 local_api() { lab in edge-1 curl -sS --noproxy '*' http://127.0.0.1:10267/pods; }
+# The agent's list follows a few seconds behind, and only what it has by the cut can survive.
+await '"name":"shop-' local_api
 
 step "The link fails, and then the power"
 for node in edge-2 edge-1; do
