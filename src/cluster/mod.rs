@@ -28,7 +28,7 @@ pub use self::pod::{ContainerFacts, PodFacts};
 #[cfg(test)]
 pub use self::pod::{Marks, Stall};
 pub use self::refusal::Refusal;
-pub use self::toleration::{Grace, OFFLINE_TAINTS, first_toleration, grace};
+pub use self::toleration::{Grace, OFFLINE_TAINTS, first_toleration, grace, tolerates};
 
 /// How long the API server may take to start its answer. Without it a silently dead connection hangs a caller.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

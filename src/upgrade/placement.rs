@@ -1,7 +1,9 @@
 //! Whether a DaemonSet wants a pod on a node. Its status cannot say: that freezes while Kubernetes' controller is away.
 
-use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
+use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint};
 use kube::ResourceExt;
+
+use crate::cluster::tolerates;
 
 /// Kubernetes' own taints come and go with a node's health, so they only put the pod off.
 const PASSING_TAINTS: [&str; 2] = ["node.kubernetes.io/", "node.cloudprovider.kubernetes.io/"];
@@ -9,10 +11,11 @@ const PASSING_TAINTS: [&str; 2] = ["node.kubernetes.io/", "node.cloudprovider.ku
 pub fn selects(template: &PodSpec, node: &Node) -> bool {
     let affinity = template.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
-    let bars = |taint: &Taint| {
-        taint.effect != "PreferNoSchedule"
-            && !PASSING_TAINTS.iter().any(|prefix| taint.key.starts_with(prefix))
-            && !template.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
+    let bars = |Taint { key, effect, value, .. }: &Taint| {
+        let value = value.as_deref().unwrap_or_default();
+        effect != "PreferNoSchedule"
+            && !PASSING_TAINTS.iter().any(|prefix| key.starts_with(prefix))
+            && !template.tolerations.iter().flatten().any(|toleration| tolerates(toleration, key, effect, value))
     };
     template.node_name.as_ref().is_none_or(|name| name.is_empty() || *name == node.name_any())
         && template.node_selector.iter().flatten().all(|(key, value)| node.labels().get(key) == Some(value))
@@ -41,15 +44,6 @@ fn meets(wanted: &NodeSelectorRequirement, value: Option<&String>) -> bool {
         "Lt" => numbers.is_some_and(|(value, bound)| value < bound),
         _ => true,
     }
-}
-
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let Toleration { key, effect, operator, value, .. } = toleration;
-    let [key, effect, operator, value, tainted] =
-        [key, effect, operator, value, &taint.value].map(|text| text.as_deref().unwrap_or_default());
-    ["", &taint.key].contains(&key)
-        && ["", &taint.effect].contains(&effect)
-        && (!["", "Equal"].contains(&operator) || value == tainted)
 }
 
 #[cfg(test)]
