@@ -16,13 +16,7 @@ fn order(scene: &Scene, node: &Node, pod: &str, verb: &str) -> Reply {
 fn until_listed(node: &Node, pod: &str, reason: &str) -> Value {
     let look =
         || items(&node.local("GET", "/pods").body).into_iter().find(|listed| name(listed) == pod).unwrap_or_default();
-    until(look, |pod| {
-        pod["status"]["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|c| c["type"] == "PodNeedUpgrade" && c["reason"] == reason)
-    })
+    until(look, |pod| condition(pod, "PodNeedUpgrade")["reason"] == reason)
 }
 
 #[test]

@@ -55,9 +55,8 @@ fn release_that_kills_the_network_stops_at_the_first_batch() {
 }
 
 fn seconds_since_readiness_changed(object: &Value) -> i64 {
-    let conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    let ready = conditions.filter(|condition| condition["type"] == "Ready").map(|ready| &ready["lastTransitionTime"]);
-    let since = ready.last().map_or(jiff::Timestamp::now(), |time| text(time).parse().unwrap());
+    let changed = condition(object, "Ready")["lastTransitionTime"].as_str();
+    let since = changed.map_or(jiff::Timestamp::now(), |time| time.parse().unwrap());
     jiff::Timestamp::now().duration_since(since).as_secs()
 }
 

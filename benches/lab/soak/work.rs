@@ -89,12 +89,10 @@ pub fn request_upgrades(scene: &Scene, end: Instant) -> Tally {
 }
 
 fn describe(pod: &Value) -> String {
-    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-    let ready = conditions.find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
     let state = match () {
         () if !pod["metadata"]["deletionTimestamp"].is_null() => "terminating".into(),
         () if is_ready(pod) => "ready".into(),
-        () => format!("not ready, reason {}", ready["reason"]),
+        () => format!("not ready, reason {}", condition(pod, "Ready")["reason"]),
     };
     format!("{} on {} is {state}", name(pod), pod["spec"]["nodeName"])
 }

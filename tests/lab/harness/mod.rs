@@ -95,10 +95,14 @@ pub fn name(object: &Value) -> String {
     text(&object["metadata"]["name"])
 }
 
-pub fn is_ready(object: &Value) -> bool {
+/// Null if the object has none of this type.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    object["metadata"]["deletionTimestamp"].is_null()
-        && conditions.any(|c| c["type"] == "Ready" && c["status"] == "True")
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_null() && condition(object, "Ready")["status"] == "True"
 }
 
 /// A Node with no kubelet, until the result is dropped.
