@@ -6,7 +6,9 @@ resources:
   - rbac.yaml
   - gateway-rbac.yaml
   - user-roles.yaml
-  - policies.yaml
+  - policies/kubelets.yaml
+  - policies/server.yaml
+  - policies/server-pods.yaml
   - server.yaml
   - agent.yaml
   - webhooks.yaml

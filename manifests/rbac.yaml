@@ -15,7 +15,7 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 automountServiceAccountToken: false
 ---
-# policies.yaml restricts every write to pods, Nodes and DaemonSets further than RBAC can.
+# The files in policies/ restrict every write to pods, Nodes and DaemonSets further than RBAC can.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -69,7 +69,7 @@ rules:
   # Store the CA. RBAC cannot restrict create to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get, list, watch, update]}
-  # Check with a dry run whether a NodePort is free. policies.yaml denies any other create.
+  # Check with a dry run whether a NodePort is free. A policy denies any other create.
   - {apiGroups: [""], resources: [services], verbs: [create]}
   # Read the settings. Store the agents' connection details, the tunnel ports, released NodePorts and rollout state.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}

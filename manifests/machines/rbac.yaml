@@ -5,7 +5,7 @@ metadata:
   name: holdfast-machines
   labels: {app.kubernetes.io/name: holdfast}
 rules:
-  # patch sets the shutdown taint. policies.yaml denies any other change, and the deletion of a Node that is ready.
+  # patch sets the shutdown taint. A policy denies any other change, and the deletion of a Node that is ready.
   - {apiGroups: [""], resources: [nodes], verbs: [patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,1 @@
+//! Edge nodes with a wrong clock or a full disk.

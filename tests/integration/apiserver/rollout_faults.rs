@@ -1,0 +1,1 @@
+//! Rollouts in which one object is rejected or damaged.

@@ -1,0 +1,1 @@
+//! Rollouts that must wait, because going on would do harm.

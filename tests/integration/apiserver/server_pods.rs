@@ -1,0 +1,1 @@
+//! What the servers' service account may do to pods.
