@@ -8,9 +8,9 @@ use std::path::Path;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::keys;
 use crate::net::{Address, connect};
 use crate::upgrade_api::policy::{Policy, Windows, ignored_key_warnings};
+use crate::{keys, parse};
 
 /// 2026-03-28 00:00 UTC, the day before daylight saving time starts in Berlin.
 const DAY_BEFORE_CLOCK_CHANGE: Timestamp = Timestamp::constant(1_774_656_000, 0);
@@ -69,9 +69,9 @@ fn check_windows(text: &str) {
 
 /// Parses the input as a duration, whose magnitude must survive printing and parsing.
 fn check_duration(text: &str) {
-    let Some(duration) = keys::parse_signed_duration(text) else { return };
+    let Some(duration) = parse::parse_signed_duration(text) else { return };
     let printed = format!("{duration:#}").replace(" ago", "");
-    assert_eq!(keys::parse_signed_duration(&printed), Some(duration.abs()));
+    assert_eq!(parse::parse_signed_duration(&printed), Some(duration.abs()));
 }
 
 #[test]

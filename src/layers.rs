@@ -21,7 +21,7 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
             &["web", "pki"],
             &["net"],
             &["k8s"],
-            &["keys", "timer"],
+            &["keys", "parse", "timer"],
         ],
     ),
     ("admin", &[&["convert", "doctor"], &["install"]]),

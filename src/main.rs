@@ -26,6 +26,7 @@ mod keys;
 #[cfg(test)]
 mod layers;
 mod net;
+mod parse;
 mod pki;
 mod timer;
 mod tunnel;

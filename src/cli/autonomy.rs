@@ -13,7 +13,7 @@ use crate::admin::convert::NodeSelection;
 use crate::admin::install::Impact;
 use crate::k8s::NodeInfo;
 use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION};
-use crate::keys::{normalize, parse_duration};
+use crate::parse::{normalize, parse_duration};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {

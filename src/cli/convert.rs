@@ -13,7 +13,7 @@ use super::output::{Progress, confirm, note, say};
 use crate::admin::convert::{Conversion, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
 use crate::admin::install::Choices;
 use crate::edge::node_setup::CacheOptions;
-use crate::keys::parse_duration;
+use crate::parse::parse_duration;
 
 #[derive(clap::Args)]
 struct SharedFlags {

@@ -7,7 +7,7 @@ use kube::Client;
 use super::KubeFlags;
 use super::output::{confirm, note, print};
 use crate::admin::install::{self, Choices, Impact};
-use crate::keys::parse_duration;
+use crate::parse::parse_duration;
 
 #[derive(clap::Args)]
 #[command(after_help = "Settings are stored in the cluster, and later runs keep them. \

@@ -7,7 +7,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Config, Resource};
 
-use crate::{k8s, keys};
+use crate::{k8s, parse};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster options")]
@@ -29,7 +29,7 @@ pub struct KubeFlags {
 /// Trims `text`, and checks that it can be the name of a Kubernetes object. The error states the rule.
 pub fn parse_object_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
-    if keys::is_object_name(name) {
+    if parse::is_object_name(name) {
         Ok(name.to_owned())
     } else {
         Err("a name may contain only lower-case letters, digits, '-' and '.'")

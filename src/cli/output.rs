@@ -10,7 +10,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
-use crate::keys;
+use crate::parse;
 
 /// The exit code that a shell reports for a process that SIGPIPE ended.
 const BROKEN_PIPE: i32 = 141;
@@ -78,7 +78,7 @@ pub fn confirm(question: &str, proceed_if_unattended: bool) -> anyhow::Result<()
         eprintln!();
     }
 
-    let is_yes = matches!(keys::normalize(&answer).as_str(), "y" | "yes");
+    let is_yes = matches!(parse::normalize(&answer).as_str(), "y" | "yes");
     anyhow::ensure!(is_yes, "nothing was changed; answer y, or pass --yes");
     Ok(())
 }

@@ -17,7 +17,7 @@ use super::{TIMED_OUT, selection, time_limit};
 use crate::control_plane::upgrade::Outcome;
 use crate::control_plane::upgrade::rollout::read_report;
 use crate::k8s::watch_one;
-use crate::keys::parse_duration;
+use crate::parse::parse_duration;
 use crate::upgrade_api::policy::Policy;
 
 const STATUS_EXAMPLES: &str = "\

@@ -12,10 +12,10 @@ use crate::control_plane::node::kubelet_port;
 use crate::control_plane::nodeport::{self, Assignment, ReleasedPorts};
 use crate::control_plane::upgrade::rollout_state::StoredRolloutState;
 use crate::k8s::{Uid, replicas};
-use crate::keys;
 use crate::net::Address;
 use crate::pki::authority::Authority;
 use crate::pki::{self, secret};
+use crate::{keys, parse};
 
 /// The objects that `holdfast install`, with no flags, applies to a cluster with these settings.
 async fn render(fixtures: &Fixtures, settings: &str) -> Vec<Value> {
@@ -136,7 +136,7 @@ pub async fn released_node_ports_are_given_back_and_stored_alike(fixtures: &Fixt
 
     let opted_out = fixtures.json("cluster/services/opted-out.json");
     let keeps_node_ports = string(&opted_out["metadata"]["annotations"][keys::service::KEEP_NODE_PORTS]);
-    assert_eq!(keys::parse_boolean(keeps_node_ports), Some(false));
+    assert_eq!(parse::parse_boolean(keeps_node_ports), Some(false));
 }
 
 pub async fn replica_leases_and_tunnel_ports_are_read(fixtures: &Fixtures) {

@@ -51,7 +51,7 @@ impl Address {
 
     /// Parses addresses that are separated by commas or white space.
     pub fn list(text: &str) -> Result<Vec<Self>, String> {
-        crate::keys::split_list(text).map(str::parse).collect()
+        crate::parse::split_list(text).map(str::parse).collect()
     }
 
     /// Formats addresses as a comma-separated list.

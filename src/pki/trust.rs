@@ -13,7 +13,7 @@ use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use x509_parser::x509::AttributeTypeAndValue;
 
 use super::{certificates, tls};
-use crate::keys;
+use crate::{keys, parse};
 
 /// In a kubelet's certificate, the common name is this prefix and then the node's name.
 const KUBELET_USER_PREFIX: &str = "system:node:";
@@ -45,7 +45,7 @@ impl Subject {
     /// The name of the node, if this is a kubelet. That takes both the group and a well-formed common name.
     pub fn kubelet_node(&self) -> Option<&str> {
         let node = self.common_name.strip_prefix(KUBELET_USER_PREFIX)?;
-        (self.is_in_kubelet_group() && keys::is_object_name(node)).then_some(node)
+        (self.is_in_kubelet_group() && parse::is_object_name(node)).then_some(node)
     }
 }
 

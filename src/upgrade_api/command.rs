@@ -10,7 +10,7 @@ use super::pod_upgrade::LATEST;
 use super::state::{PodUpgradeState, UpgradeRequest};
 use super::{Phase, Suspension, TargetRevision};
 use crate::k8s::{PodInfo, Revision, StatusError, Uid};
-use crate::keys;
+use crate::parse;
 
 /// What a command asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ impl UpgradeCommand {
     /// Builds the request to store, or rejects the command if it names a revision that is not the newest.
     fn to_request(&self, by: &str, force: bool, context: &CommandContext) -> Result<UpgradeRequest, StatusError> {
         let newest = &context.target.revision;
-        let named = keys::normalize(self.revision.as_deref().unwrap_or_default());
+        let named = parse::normalize(self.revision.as_deref().unwrap_or_default());
         let latest = named == LATEST;
         let revision = if latest || named.is_empty() { newest.clone() } else { Revision::from(named.as_str()) };
 

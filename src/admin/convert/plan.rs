@@ -248,7 +248,7 @@ mod tests {
     }
 
     fn names(text: &str) -> Option<NodeNames> {
-        Some(crate::keys::split_list(text).map(Into::into).collect())
+        Some(crate::parse::split_list(text).map(Into::into).collect())
     }
 
     /// Does to `node` what `record::update` does in a cluster.

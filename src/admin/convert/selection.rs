@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use crate::k8s::describe_error;
-use crate::keys;
+use crate::parse;
 
 pub type NodeNames = BTreeSet<String>;
 
@@ -34,7 +34,7 @@ impl NodeSelection {
             return Ok(None);
         }
 
-        let named = self.names.iter().flatten().flat_map(|list| keys::split_list(list));
+        let named = self.names.iter().flatten().flat_map(|list| parse::split_list(list));
         let mut selected: NodeNames = named.map(str::to_ascii_lowercase).collect();
         if let Some(selector) = &self.selector {
             selected.extend(nodes_matching(client, selector).await?);

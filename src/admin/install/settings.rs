@@ -15,6 +15,7 @@ use crate::control_plane::node::machines;
 use crate::k8s::describe_error;
 use crate::keys::{self, object};
 use crate::net::Address;
+use crate::parse;
 
 /// The minor version of Kubernetes that is assumed when there is no cluster to ask.
 const ASSUMED_MINOR_VERSION: u32 = 34;
@@ -145,17 +146,17 @@ impl Settings {
             return Err(invalid("--image must not contain white space"));
         }
 
-        if !get(key::TLS_SECRET).is_none_or(keys::is_object_name) {
+        if !get(key::TLS_SECRET).is_none_or(parse::is_object_name) {
             return Err(invalid("--tls-secret must be the name of a Secret"));
         }
         validate_allowed_ports(get(key::ALLOW_PORTS).unwrap_or_default())?;
         if let Some(text) = get(key::NODE_PORT_MEMORY) {
-            keys::parse_duration(text).map_err(|cause| invalid(format!("--node-port-memory: {cause}")))?;
+            parse::parse_duration(text).map_err(|cause| invalid(format!("--node-port-memory: {cause}")))?;
         }
         let kubelet_port_override = boolean(&stored, key::KUBELET_PORT_OVERRIDE)?.unwrap_or(false);
 
-        let server_nodes: Vec<_> = keys::split_list(get(key::SERVER_NODES).unwrap_or_default()).collect();
-        if !server_nodes.iter().all(|name| keys::is_object_name(name)) {
+        let server_nodes: Vec<_> = parse::split_list(get(key::SERVER_NODES).unwrap_or_default()).collect();
+        if !server_nodes.iter().all(|name| parse::is_object_name(name)) {
             return Err(invalid("--server-nodes must be names of Nodes"));
         }
 
@@ -198,11 +199,11 @@ fn invalid(message: impl Into<String>) -> SettingsError {
 
 fn boolean(stored: &BTreeMap<String, String>, key: &str) -> Result<Option<bool>, SettingsError> {
     let Some(text) = stored.get(key) else { return Ok(None) };
-    keys::parse_boolean(text).map(Some).ok_or_else(|| invalid(format!("--{key} must be true or false")))
+    parse::parse_boolean(text).map(Some).ok_or_else(|| invalid(format!("--{key} must be true or false")))
 }
 
 fn validate_allowed_ports(text: &str) -> Result<(), SettingsError> {
-    let ports = keys::parse_ports(text).map_err(|cause| invalid(format!("--allow-ports: {cause}")))?;
+    let ports = parse::parse_ports(text).map_err(|cause| invalid(format!("--allow-ports: {cause}")))?;
 
     if ports.iter().any(|port| keys::TUNNEL_PORTS.contains(port)) {
         let (first, last) = keys::TUNNEL_PORTS.into_inner();

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::manifests;
 use super::objects::Object;
-use crate::keys;
+use crate::parse;
 
 /// In a patch, this string stands for the setting's value.
 const PLACEHOLDER: &str = "$VALUE";
@@ -98,7 +98,7 @@ impl Patch {
         let first = object.pointer(&first_path).with_context(|| format!("the manifest has no {first_path}"))?;
 
         let mut copies = Vec::new();
-        for item in keys::split_list(value.as_str().unwrap_or_default()) {
+        for item in parse::split_list(value.as_str().unwrap_or_default()) {
             let mut copy = first.clone();
             json_patch::merge(&mut copy, &substitute(&self.value, &json!(item)));
             copies.push(copy);

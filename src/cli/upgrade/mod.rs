@@ -21,7 +21,7 @@ use super::output::{note, say};
 use super::selection::PodKey;
 use super::{TIMED_OUT, time_limit};
 use crate::k8s::describe_error;
-use crate::keys::parse_duration;
+use crate::parse::parse_duration;
 use crate::upgrade_api::{LATEST, Phase, PodUpgrade, PodUpgradeSpec};
 
 const MAX_CONCURRENT_REQUESTS: usize = 8;

@@ -16,7 +16,7 @@ use super::service::{self, Service};
 use super::{Request, Verdict};
 use crate::control_plane::nodeport::{self, ReleasedPorts, Restorable};
 use crate::k8s::describe_any;
-use crate::keys;
+use crate::parse;
 
 /// Shorter than kube-apiserver's timeout for this webhook, after which the client would get no warning.
 const REVIEW_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -36,7 +36,7 @@ pub(super) async fn review(request: &Request<Service>, released: &ReleasedPorts)
     let name = service.metadata.name.as_deref().unwrap_or_default();
     let namespace = request.namespace.as_str();
     // Both become part of a URL.
-    if !keys::is_object_name(namespace) || !keys::is_object_name(name) {
+    if !parse::is_object_name(namespace) || !parse::is_object_name(name) {
         return verdict;
     }
 

@@ -10,8 +10,8 @@ use tracing::debug;
 
 use super::{Metadata, PatchOperation, Request, Verdict};
 use crate::control_plane::nodeport::{self, Assignment};
-use crate::keys;
 use crate::keys::service::KEEP_NODE_PORTS;
+use crate::parse;
 
 pub(super) static PORTS_KEPT: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "NodePorts written back into Services, not counting dry runs.";
@@ -32,7 +32,7 @@ impl Service {
 
     /// Whether the Service's annotation says not to keep its NodePorts. An invalid value does not.
     pub fn opts_out(&self) -> bool {
-        self.keep_node_ports_annotation().and_then(keys::parse_boolean) == Some(false)
+        self.keep_node_ports_annotation().and_then(parse::parse_boolean) == Some(false)
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) fn review(request: &Request<Service>) -> Verdict {
     }
 
     if let Some(value) = new.keep_node_ports_annotation()
-        && keys::parse_boolean(value).is_none()
+        && parse::parse_boolean(value).is_none()
     {
         let shortened = format!("{value:.40}");
         let warning =

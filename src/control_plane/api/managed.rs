@@ -11,7 +11,7 @@ use kube::Api;
 
 use super::State;
 use crate::k8s::{InformerCache, PodInfo, StatusError, Uid};
-use crate::keys;
+use crate::parse;
 use crate::upgrade_api::policy::Policy;
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl ManagedFilter {
 /// Asks kube-apiserver whether the DaemonSet with this name and UID exists and is managed.
 async fn is_managed_live(state: &State, namespace: &str, name: &str, uid: &Uid) -> Result<bool, StatusError> {
     // The name becomes part of a URL, and whoever creates a pod can put anything in its owner reference.
-    if !keys::is_object_name(name) {
+    if !parse::is_object_name(name) {
         return Ok(false);
     }
 

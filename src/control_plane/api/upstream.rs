@@ -5,7 +5,7 @@
 
 use super::request::ApiRequest;
 use crate::k8s::StatusError;
-use crate::keys;
+use crate::{keys, parse};
 
 /// Builds the request for the pods that `request` selects.
 ///
@@ -17,7 +17,7 @@ pub(super) fn pods_request(
 ) -> Result<http::Request<Vec<u8>>, StatusError> {
     let path = match request.namespace.as_str() {
         "" => "/api/v1/pods".to_owned(),
-        namespace if keys::is_object_name(namespace) => format!("/api/v1/namespaces/{namespace}/pods"),
+        namespace if parse::is_object_name(namespace) => format!("/api/v1/namespaces/{namespace}/pods"),
         namespace => return Err(StatusError::new(400, format!("{namespace:?} is not a valid namespace name"))),
     };
     let label_selector = match request.parameter("labelSelector") {

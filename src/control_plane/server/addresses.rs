@@ -22,6 +22,7 @@ use tracing::warn;
 use crate::k8s::{InformerCache, NodeInfo, NodeRole, watch_one, watch_one_mapped};
 use crate::keys::{self, entry, object};
 use crate::net::{Address, DEFAULT_PORT};
+use crate::parse;
 
 /// Enough to survive the failure of a node, and few enough for an agent to try them all quickly.
 const MAX_NODE_ADDRESSES: usize = 3;
@@ -71,7 +72,7 @@ pub async fn watch(tasks: &mut JoinSet<()>, client: &Client, cache: Arc<Informer
 struct Settings {
     /// Empty unless the operator has configured addresses.
     configured_addresses: Vec<Address>,
-    /// The names of the nodes that the servers are pinned to, as a list for [`keys::split_list`].
+    /// The names of the nodes that the servers are pinned to, as a list for [`parse::split_list`].
     server_nodes: String,
 }
 
@@ -122,7 +123,8 @@ fn node_port(service: &Service) -> Option<u16> {
 fn cloud_node_addresses(mut nodes: Vec<Arc<NodeInfo>>, server_nodes: &str, port: u16) -> Vec<Address> {
     // If the servers are pinned to some nodes, only those are known to be in the cloud.
     let is_server_node = |node: &Arc<NodeInfo>| {
-        NodeRole::has_cloud_label(&node.labels) || keys::split_list(server_nodes).any(|name| name == node.name.as_str())
+        NodeRole::has_cloud_label(&node.labels)
+            || parse::split_list(server_nodes).any(|name| name == node.name.as_str())
     };
     if nodes.iter().any(is_server_node) {
         nodes.retain(is_server_node);

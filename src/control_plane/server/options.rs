@@ -10,7 +10,7 @@ use anyhow::Context;
 use jiff::SignedDuration;
 
 use crate::control_plane::node::machines;
-use crate::keys;
+use crate::parse;
 use crate::tunnel::egress;
 
 const LIFETIME_SECONDS: RangeInclusive<u64> = 6..=100 * 365 * 86400;
@@ -61,11 +61,11 @@ pub struct Options {
 
     /// How long after releasing its NodePorts, such as by deletion, a Service can get them back; 0 turns this off
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_NODE_PORT_MEMORY")]
-    #[arg(default_value = "10m", value_parser = keys::parse_duration)]
+    #[arg(default_value = "10m", value_parser = parse::parse_duration)]
     pub(super) node_port_memory: Duration,
 
     /// How long to keep serving after SIGTERM, so that the cluster has time to send requests to other replicas
-    #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN", default_value = "5s", value_parser = keys::parse_duration)]
+    #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN", default_value = "5s", value_parser = parse::parse_duration)]
     pub(super) drain: Duration,
 
     /// Export the metric holdfast_tunnel_node_connected, which has one series for each edge node
@@ -80,7 +80,7 @@ pub struct Options {
 }
 
 fn parse_lifetime(text: &str) -> Result<SignedDuration, String> {
-    let seconds = keys::parse_duration(text)?.as_secs();
+    let seconds = parse::parse_duration(text)?.as_secs();
     if !LIFETIME_SECONDS.contains(&seconds) {
         return Err("a lifetime must be between 6 seconds and 100 years".into());
     }

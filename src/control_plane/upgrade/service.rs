@@ -17,12 +17,12 @@ use tracing::{Instrument, info_span};
 use super::reachability::Reachability;
 use crate::k8s::events::{self, Severity};
 use crate::k8s::{NodeInfo, NodeName, PodInfo, StatusError, Uid, status_code};
-use crate::keys;
 use crate::tunnel::registry::SessionRegistry;
 use crate::upgrade_api::command::{CommandContext, UpgradeCommand, Verb};
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
 use crate::upgrade_api::{Phase, Suspension, TargetRevision};
+use crate::{keys, parse};
 
 /// How long a command is retried, while others write the pod or Kubernetes has yet to record a new revision.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(8);
@@ -86,7 +86,7 @@ impl UpgradeService {
         let not_found = || StatusError::new(404, format!("there is no pod {name:.253} in namespace {namespace:.63}"));
 
         // Both become part of a URL.
-        if !keys::is_object_name(namespace) || !keys::is_object_name(name) {
+        if !parse::is_object_name(namespace) || !parse::is_object_name(name) {
             return Err(not_found());
         }
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);

@@ -10,10 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use tokio_util::sync::CancellationToken;
 
-use crate::keys;
 use crate::net::{Socket, connect_tcp, relay};
 use crate::tunnel::transport::http2::Incoming;
 use crate::tunnel::transport::wire::path;
+use crate::{keys, parse};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LOOPBACK_IPS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -26,7 +26,7 @@ pub struct AllowedPorts {
     #[arg(long, value_name = "PORT", env = "HOLDFAST_KUBELET_PORT", default_value_t = keys::KUBELET_PORT)]
     kubelet_port: u16,
     /// Other ports of this node that the tunnel may reach, such as 9100,9256
-    #[arg(long, value_name = "PORTS", env = "HOLDFAST_ALLOW_PORTS", value_parser = keys::parse_ports)]
+    #[arg(long, value_name = "PORTS", env = "HOLDFAST_ALLOW_PORTS", value_parser = parse::parse_ports)]
     #[arg(default_value = "", hide_default_value = true)]
     allow_ports: BTreeSet<u16>,
     /// The node's IP address, for reaching a program that does not listen on loopback

@@ -123,7 +123,7 @@ fn read_complete(store: &Store, key: &CacheKey) -> Option<impl Iterator<Item = V
 /// Collects every string that could be an object's name. That also covers fields which a newer Kubernetes adds.
 fn collect_names(value: &Value, namespace: &str, names: &mut BTreeSet<NamespacedName>) {
     match value {
-        Value::String(text) if crate::keys::is_object_name(text) => {
+        Value::String(text) if crate::parse::is_object_name(text) => {
             names.insert(NamespacedName { namespace: namespace.into(), name: text.clone() });
         }
         Value::Array(items) => {

@@ -6,7 +6,7 @@
 use jiff::SignedDuration;
 
 use super::{MaxUnavailable, Strategy};
-use crate::keys::{self, normalize};
+use crate::parse::{self, normalize};
 
 /// Kubernetes' own `maxUnavailable` is a 32-bit integer.
 const MAX_COUNT: usize = i32::MAX as usize;
@@ -26,7 +26,7 @@ pub fn strategy(text: &str) -> Result<Strategy, String> {
 }
 
 pub fn boolean(text: &str) -> Result<bool, String> {
-    keys::parse_boolean(text).ok_or_else(|| r#"is unknown; use "true" or "false""#.into())
+    parse::parse_boolean(text).ok_or_else(|| r#"is unknown; use "true" or "false""#.into())
 }
 
 /// Parses a count such as `3`, or a percentage such as `10%`.
@@ -54,7 +54,7 @@ fn whole_number_up_to(limit: usize, text: &str) -> Result<usize, String> {
 
 /// Parses the wait between waves, such as `1h30m`.
 pub fn soak_duration(text: &str) -> Result<SignedDuration, String> {
-    let Some(duration) = keys::parse_signed_duration(text) else {
+    let Some(duration) = parse::parse_signed_duration(text) else {
         return Err(r#"is not a duration; use hours, minutes and seconds, such as "48h" or "1h30m""#.into());
     };
     if duration.is_negative() || duration > MAX_SOAK {
@@ -81,7 +81,7 @@ pub fn wave_names(text: &str) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
 
     // A label value cannot contain white space, so white space can only be a separator.
-    for item in keys::split_list(text) {
+    for item in parse::split_list(text) {
         let name = item.to_ascii_lowercase();
         if !is_label_segment(&name) {
             return Err(format!(

@@ -5,8 +5,8 @@
 
 use super::tolerations::Protection;
 use crate::k8s::NodeInfo;
-use crate::keys;
 use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION};
+use crate::parse;
 
 /// The autonomy setting of one node.
 #[derive(Debug, PartialEq)]
@@ -29,7 +29,7 @@ impl Autonomy {
     pub fn read(enabled: Option<&str>, duration: Option<&str>) -> Self {
         let is_enabled = match enabled {
             None => duration.is_some(),
-            Some(text) => match keys::parse_boolean(text) {
+            Some(text) => match parse::parse_boolean(text) {
                 Some(is_enabled) => is_enabled,
                 None => return Self::invalid(AUTONOMY, text, r#""true" or "false""#),
             },
@@ -39,7 +39,7 @@ impl Autonomy {
         }
 
         let Some(text) = duration else { return Self::valid(Protection::Indefinite) };
-        match keys::parse_signed_duration(text) {
+        match parse::parse_signed_duration(text) {
             Some(duration) if duration.is_positive() => {
                 let seconds = duration.as_secs_f64().ceil() as i64;
                 Self::valid(Protection::Seconds(seconds))

@@ -15,6 +15,7 @@ use tracing::{Instrument, debug, info, info_span, warn};
 use crate::k8s::replicas::{self, Replicas};
 use crate::k8s::{Backoff, status_code, watch_one, watch_one_mapped};
 use crate::keys::{self, TUNNEL_PORTS, entry, object};
+use crate::parse;
 
 /// The ConfigMap's data: for each assigned port, the name of its replica.
 type Assignments = BTreeMap<String, String>;
@@ -92,7 +93,7 @@ pub async fn release(client: &Client, replica: &str) {
 
 fn is_override_enabled(settings: Option<ConfigMap>) -> bool {
     let data = settings.and_then(|settings| settings.data).unwrap_or_default();
-    data.get(entry::KUBELET_PORT_OVERRIDE).and_then(|value| keys::parse_boolean(value)).unwrap_or(false)
+    data.get(entry::KUBELET_PORT_OVERRIDE).and_then(|value| parse::parse_boolean(value)).unwrap_or(false)
 }
 
 /// Sets the claimed port, and notifies the receivers only if it has changed. Returns whether it has.

@@ -14,7 +14,7 @@ use super::{auth, known_pods};
 use crate::edge::agent::outbox::Entry;
 use crate::edge::agent::{Agent, pod_view};
 use crate::k8s::StatusError;
-use crate::keys;
+use crate::parse;
 use crate::upgrade_api::{LATEST, Phase, PodUpgrade, PodUpgradeSpec, UpgradeCommand, Verb};
 use crate::web::read_body;
 
@@ -109,7 +109,7 @@ fn requested_revision(query: &str, body: &[u8]) -> Result<Option<String>, Status
 
     let in_query = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "revision");
     let given = in_query.map_or(spec.revision, |(_, value)| value.into_owned());
-    let revision = keys::normalize(&given);
+    let revision = parse::normalize(&given);
     if revision.len() > MAX_REVISION_LENGTH {
         return Err(StatusError::new(422, format!("the revision must be a revision's hash or {LATEST:?}")));
     }
