@@ -13,7 +13,7 @@ use crate::admin::convert::NodeSelection;
 use crate::admin::install::Impact;
 use crate::k8s::NodeInfo;
 use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION};
-use crate::parse::{normalize, parse_duration};
+use crate::parse::{Strict, normalize, parse_duration};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {
@@ -36,8 +36,8 @@ pub struct Options {
     /// Select every edge node
     #[arg(long, visible_alias = "all", group = "which", conflicts_with_all = ["nodes", "node_selector"])]
     all_nodes: bool,
-    /// Keep the pods for this long, such as 72h [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = normalized_duration)]
+    /// Keep the pods for this long, such as 12h or 3d [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = Strict(normalized_duration))]
     duration: Option<String>,
 }
 

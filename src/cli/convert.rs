@@ -13,7 +13,7 @@ use super::output::{Progress, confirm, note, say};
 use crate::admin::convert::{Conversion, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
 use crate::admin::install::Choices;
 use crate::edge::node_setup::CacheOptions;
-use crate::parse::parse_duration;
+use crate::parse::{Strict, parse_duration};
 
 #[derive(clap::Args)]
 struct SharedFlags {
@@ -30,7 +30,7 @@ struct SharedFlags {
     #[arg(short, long)]
     yes: bool,
     /// How long to wait for the servers, and for each step on a node
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = Strict(parse_duration))]
     timeout: Duration,
 }
 

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use kube::Client;
 
 use super::KubeFlags;
 use super::output::{confirm, note, print};
 use crate::admin::install::{self, Choices, Impact};
-use crate::parse::parse_duration;
+use crate::parse::{self, Strict, parse_duration};
 
 #[derive(clap::Args)]
 #[command(after_help = "Settings are stored in the cluster, and later runs keep them. \
@@ -19,7 +20,7 @@ pub struct Install {
     #[arg(long)]
     dry_run: bool,
     /// How long to wait for Holdfast to become ready
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = Strict(parse_duration))]
     timeout: Duration,
 }
 
@@ -29,19 +30,31 @@ pub struct Uninstall {
     #[arg(short, long)]
     yes: bool,
     /// How long to wait for everything to be deleted
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = Strict(parse_duration))]
     timeout: Duration,
 }
 
 pub async fn install(options: Install, kube: &KubeFlags) -> anyhow::Result<()> {
+    let choices = check_typed_values(options.choices)?;
     if options.dry_run {
-        return print_objects(&options.choices, kube).await;
+        return print_objects(&choices, kube).await;
     }
 
     let client = kube.connect().await?.client;
-    install::install(&client, &options.choices, options.timeout, &note).await?;
+    install::install(&client, &choices, options.timeout, &note).await?;
     print("Holdfast is ready.\n");
     Ok(())
+}
+
+/// Applies the rules for what a person types. Settings that are already stored are not held to them.
+fn check_typed_values(mut choices: Choices) -> anyhow::Result<Choices> {
+    if let Some(text) = &choices.node_port_memory {
+        parse::reject_split_number(text).map_err(|cause| anyhow!("--node-port-memory {text:?} {cause}"))?;
+    }
+    if let Some(text) = &mut choices.server_nodes {
+        *text = parse::node_names(text).map_err(|cause| anyhow!("--server-nodes: {cause}"))?.join(",");
+    }
+    Ok(choices)
 }
 
 /// Works without a cluster too, so that the output can be committed to a GitOps repository.

@@ -17,7 +17,7 @@ use super::{TIMED_OUT, selection, time_limit};
 use crate::control_plane::upgrade::Outcome;
 use crate::control_plane::upgrade::rollout::read_report;
 use crate::k8s::watch_one;
-use crate::parse::parse_duration;
+use crate::parse::{Strict, parse_duration};
 use crate::upgrade_api::policy::Policy;
 
 const STATUS_EXAMPLES: &str = "\
@@ -54,7 +54,7 @@ pub struct StatusOptions {
     )]
     watch: bool,
     /// Stop waiting after this long, such as 10m [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = Strict(parse_duration))]
     timeout: Option<Duration>,
 }
 

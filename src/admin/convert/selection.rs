@@ -21,6 +21,8 @@ pub struct NodeSelection {
 
 #[derive(Debug, thiserror::Error)]
 pub enum SelectionError {
+    #[error("{0}")]
+    InvalidName(String),
     #[error("cannot list the nodes that match the selector {selector:?}: {cause}")]
     ListFailed { selector: String, cause: String },
     #[error("the selector {0:?} matches no node")]
@@ -34,8 +36,10 @@ impl NodeSelection {
             return Ok(None);
         }
 
-        let named = self.names.iter().flatten().flat_map(|list| parse::split_list(list));
-        let mut selected: NodeNames = named.map(str::to_ascii_lowercase).collect();
+        let mut selected = NodeNames::new();
+        for list in self.names.iter().flatten() {
+            selected.extend(parse::node_names(list).map_err(SelectionError::InvalidName)?);
+        }
         if let Some(selector) = &self.selector {
             selected.extend(nodes_matching(client, selector).await?);
         }

@@ -10,6 +10,7 @@ mod wait;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::StringValueParser;
 use futures::{StreamExt, stream};
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
@@ -21,7 +22,7 @@ use super::output::{note, say};
 use super::selection::PodKey;
 use super::{TIMED_OUT, time_limit};
 use crate::k8s::describe_error;
-use crate::parse::parse_duration;
+use crate::parse::{Strict, parse_duration};
 use crate::upgrade_api::{LATEST, Phase, PodUpgrade, PodUpgradeSpec};
 
 const MAX_CONCURRENT_REQUESTS: usize = 8;
@@ -57,7 +58,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "dry_run")]
     wait: bool,
     /// Stop waiting after this long, such as 10m; the request stays pending [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "wait")]
+    #[arg(long, value_name = "DURATION", value_parser = Strict(parse_duration), requires = "wait")]
     timeout: Option<Duration>,
 }
 
@@ -70,7 +71,7 @@ pub struct Upgrade {
     #[arg(long)]
     latest: bool,
     /// Fail unless this is the DaemonSet's newest revision (TARGET in `holdfast status`)
-    #[arg(long, value_name = "HASH", conflicts_with = "latest")]
+    #[arg(long, value_name = "HASH", value_parser = Strict(StringValueParser::new()), conflicts_with = "latest")]
     revision: Option<String>,
     /// Skip the approval of the node's agent, to get past an inhibit file or an agent that is down
     #[arg(long)]

@@ -12,6 +12,7 @@ use kube::{Api, ResourceExt};
 
 use crate::cli::kube_flags::{Scope, parse_object_name};
 use crate::cli::selection::{ListError, PodKey, Selection, strip_daemon_set_kind};
+use crate::parse;
 use crate::upgrade_api::PodUpgrade;
 
 /// The kinds that may precede a pod's name, as in the output of `kubectl get -o name`.
@@ -60,8 +61,8 @@ impl Targets {
 
     /// The values of `--node`. Each must be the node of one of `pods`.
     fn named_nodes(&self, daemon_set: &str, pods: &[PodUpgrade]) -> anyhow::Result<BTreeSet<String>> {
-        let names = self.node.iter().flat_map(|names| names.split_whitespace());
-        let nodes: BTreeSet<_> = names.map(str::to_owned).collect();
+        let names = parse::node_names(&self.node.join(",")).map_err(anyhow::Error::msg)?;
+        let nodes = BTreeSet::from_iter(names);
         for node in &nodes {
             let has_pod = pods.iter().any(|pod| pod.status.node == *node);
             ensure!(has_pod, "{daemon_set} has no pod on node {node}");

@@ -6,7 +6,7 @@
 use serde::Deserialize;
 
 use super::{Metadata, Request, Verdict};
-use crate::upgrade_api::policy::{Policy, ignored_key_warnings};
+use crate::upgrade_api::policy::{Policy, ignored_key_warnings, split_numbers};
 
 /// kube-apiserver truncates a response's warnings at 4 KiB in total.
 const MAX_WARNINGS: usize = 16;
@@ -49,8 +49,18 @@ pub(super) fn review(request: &Request<DaemonSet>) -> Verdict {
 
     // A problem that is already stored must not block other changes, such as the removal of a finalizer.
     let stored_problems = request.old_object.as_ref().map(|old| old.policy().problems).unwrap_or_default();
-    let (old_problems, new_problems): (Vec<_>, Vec<_>) =
+    let (mut old_problems, mut new_problems): (Vec<_>, Vec<_>) =
         policy.problems.into_iter().partition(|problem| stored_problems.contains(problem));
+
+    let annotations = new.metadata.annotations();
+    for (key, problem) in split_numbers(annotations) {
+        let stored = request.old_object.as_ref().and_then(|old| old.metadata.annotations().get(key));
+        if stored == annotations.get(key) {
+            old_problems.push(problem);
+        } else {
+            new_problems.push(problem);
+        }
+    }
 
     let template = &new.spec.template.metadata;
     let wrong_places = [
@@ -60,7 +70,7 @@ pub(super) fn review(request: &Request<DaemonSet>) -> Verdict {
     ];
     let mut warnings = old_problems;
     warnings.extend(policy.warnings);
-    warnings.extend(ignored_key_warnings(new.metadata.annotations(), &wrong_places));
+    warnings.extend(ignored_key_warnings(annotations, &wrong_places));
     warnings.truncate(MAX_WARNINGS);
 
     let mut verdict = Verdict { warnings, ..Default::default() };

@@ -69,7 +69,7 @@ pub struct CacheOptions {
     #[arg(long, value_name = "COMMAND")]
     kubelet_restart_command: Option<String>,
     /// How long to wait for the kubelet proxy to start, and then, up to a minute, for its first heartbeat [default: 3m]
-    #[arg(long, value_name = "DURATION", value_parser = parse::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse::Strict(parse::parse_duration))]
     cache_timeout: Option<Duration>,
     /// The most disk space that the kubelet proxy's cache may use [default: 128]
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u16).range(1..))]

@@ -25,6 +25,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
 pub use self::misspelling::ignored_key_warnings;
+pub use self::reader::split_numbers;
 pub use self::window::Windows;
 
 pub type Annotations = BTreeMap<String, String>;

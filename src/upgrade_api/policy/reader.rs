@@ -3,8 +3,9 @@
 //! It parses each value with the `values` module, and checks the rules that involve several annotations. It continues
 //! after a mistake, so that the user learns of all of them at once.
 
-use super::{Annotations, MaxUnavailable, Policy, Strategy, Waves, Windows, values};
+use super::{Annotations, MaxUnavailable, Policy, Strategy, Waves, Windows, values, window};
 use crate::keys::daemon_set as key;
+use crate::parse::reject_split_number;
 
 /// How many characters of an invalid value a message quotes.
 const MAX_QUOTED_LENGTH: usize = 80;
@@ -26,7 +27,7 @@ pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
     let max_unavailable = reader.max_unavailable();
     let paused = reader.value(key::PAUSED, values::boolean).unwrap_or(false);
     let waves = reader.waves();
-    let windows = reader.value(key::WINDOW, Windows::parse);
+    let windows = reader.windows();
 
     // An invalid strategy may have been meant as `auto`, and then these warnings would mislead.
     if strategy_is_valid && strategy != Some(Strategy::Auto) {
@@ -34,6 +35,29 @@ pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
     }
 
     Policy { strategy, max_unavailable, paused, waves, windows, problems: reader.problems, warnings: reader.warnings }
+}
+
+/// Finds the annotations that have white space between two digits, and returns each one's key and a message.
+///
+/// These are not [`Policy::problems`], because such a value stays in effect if it is already stored. The webhook only
+/// keeps new ones out.
+pub fn split_numbers(annotations: &Annotations) -> Vec<(&'static str, String)> {
+    let check = |key: &'static str| {
+        let text = annotations.get(key)?;
+        let result = match key {
+            // Here white space separates the items of a list.
+            key::WAVES => Ok(()),
+            key::WINDOW => text.split(window::SEPARATORS).try_for_each(reject_split_number),
+            _ => reject_split_number(text),
+        };
+        result.err().map(|cause| (key, describe(key, text, &cause)))
+    };
+    key::ALL.into_iter().filter_map(check).collect()
+}
+
+fn describe(key: &str, text: &str, cause: &str) -> String {
+    let quoted = format!("{text:.MAX_QUOTED_LENGTH$}");
+    format!("{key} {quoted:?} {cause}")
 }
 
 /// The annotations, and the messages collected about them so far.
@@ -50,8 +74,7 @@ impl Reader<'_> {
         match parse(text) {
             Ok(value) => Some(value),
             Err(cause) => {
-                let quoted = format!("{text:.MAX_QUOTED_LENGTH$}");
-                self.problems.push(format!("{key} {quoted:?} {cause}"));
+                self.problems.push(describe(key, text, &cause));
                 None
             }
         }
@@ -114,6 +137,19 @@ impl Reader<'_> {
         }
 
         Some(Waves { label: label?, names: names?, soak: soak.unwrap_or_default() })
+    }
+
+    fn windows(&mut self) -> Option<Windows> {
+        let windows = self.value(key::WINDOW, Windows::parse)?;
+
+        if let Some(times) = window::daily_window_after_comma(&self.annotations[key::WINDOW]) {
+            self.warnings.push(format!(
+                "{} opens at {times} on every day, because a comma starts a new window; \
+                 put days or \"daily\" before that time",
+                key::WINDOW
+            ));
+        }
+        Some(windows)
     }
 
     fn warn_about_auto_only_keys(&mut self) {

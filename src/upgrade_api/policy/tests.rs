@@ -74,7 +74,7 @@ fn invalid_value_is_reported_with_its_key_and_cause() {
         (key::MAX_UNAVAILABLE, "99999999999999999999999", "out of range"),
         (key::PAUSED, "yes", "\"true\""),
         (key::WAVE_SOAK, "30", "not a duration"),
-        (key::WAVE_SOAK, "2d", "48h"),
+        (key::WAVE_SOAK, "2w", "2d"),
         (key::WAVE_SOAK, "-5m", "out of range"),
         (key::WAVES, "a, A", "twice"),
         (key::WAVES, "ring=canary", "not a valid label value"),
@@ -94,6 +94,30 @@ fn waves_are_read_in_order() {
     let policy = auto_with(&[(key::WAVE_LABEL, " ring "), (key::WAVES, "Canary, early,"), (key::WAVE_SOAK, "1h 30M")]);
     let names = vec!["canary".into(), "early".into()];
     assert_eq!(policy.waves, Some(Waves { label: "ring".into(), names, soak: SignedDuration::from_mins(90) }));
+}
+
+#[test]
+fn stored_value_with_a_split_number_keeps_its_meaning() {
+    let policy = auto_with(&[
+        (key::MAX_UNAVAILABLE, "1 0"),
+        (key::WAVE_LABEL, "ring"),
+        (key::WAVES, "1 2"),
+        (key::WAVE_SOAK, "1 5m"),
+        (key::WINDOW, "2 2:00-04:00"),
+    ]);
+    assert_eq!((policy.max_unavailable, policy.problems), (MaxUnavailable::Count(10), vec![]));
+    assert_eq!(policy.waves.unwrap().soak, SignedDuration::from_mins(15));
+    assert_eq!(policy.windows, Windows::parse("22:00-04:00").ok());
+}
+
+#[test]
+fn window_after_a_comma_gets_a_warning_if_it_could_be_meant_for_the_same_days() {
+    let warnings = |text| auto_with(&[(key::WINDOW, text)]).warnings;
+
+    assert!(warnings("Sat 02:00-04:00, 14:00-15:00")[0].contains("14:00-15:00 on every day"));
+    for text in ["02:00-04:00, 14:00-15:00", "Sat 02:00-04:00; 14:00-15:00", "Sat 02:00-04:00, daily 14:00-15:00"] {
+        assert_eq!(warnings(text), [""; 0], "{text}");
+    }
 }
 
 #[test]

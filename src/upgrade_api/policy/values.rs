@@ -55,7 +55,7 @@ fn whole_number_up_to(limit: usize, text: &str) -> Result<usize, String> {
 /// Parses the wait between waves, such as `1h30m`.
 pub fn soak_duration(text: &str) -> Result<SignedDuration, String> {
     let Some(duration) = parse::parse_signed_duration(text) else {
-        return Err(r#"is not a duration; use hours, minutes and seconds, such as "48h" or "1h30m""#.into());
+        return Err(r#"is not a duration; use days, hours, minutes and seconds, such as "2d" or "1h30m""#.into());
     };
     if duration.is_negative() || duration > MAX_SOAK {
         return Err("is out of range; use a duration from zero to a year".into());

@@ -16,6 +16,8 @@ const DAY_NAMES: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "fri
 const MIN_DAY_NAME_LENGTH: usize = 2;
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 const MAX_WINDOWS: usize = 32;
+/// These always end a window. A comma may also separate days.
+pub const SEPARATORS: [char; 2] = [';', '\n'];
 
 /// Whether each day of the week is included, starting with Monday.
 type DaySet = [bool; 7];
@@ -35,8 +37,8 @@ struct Window {
 }
 
 impl Windows {
-    /// Parses windows that are separated by semicolons or line breaks. An error is text for the user, and completes a
-    /// sentence that starts with the annotation's key and value.
+    /// Parses windows that are separated by semicolons, line breaks, or a comma after a time. An error is text for the
+    /// user, and completes a sentence that starts with the annotation's key and value.
     pub fn parse(text: &str) -> Result<Self, String> {
         let with_example =
             |cause: String| format!(r#"{cause}; write windows such as "Mon-Fri 22:00-04:00; Sun 08:00-12:00""#);
@@ -45,9 +47,9 @@ impl Windows {
         let text = text.replace(['\u{2013}', '\u{2014}'], "-");
 
         let mut windows = Vec::new();
-        for part in text.split([';', '\n']).map(normalize) {
-            if !part.is_empty() {
-                windows.push(Window::parse(&part).map_err(with_example)?);
+        for line in text.split(SEPARATORS).map(normalize) {
+            for part in split_at_commas(&line) {
+                windows.push(Window::parse(part).map_err(with_example)?);
             }
         }
 
@@ -69,6 +71,22 @@ impl Windows {
         let today = zone.to_datetime(now).date();
         is_open_from(today) || today.yesterday().is_ok_and(is_open_from)
     }
+}
+
+/// Splits `sat,sun2:00-4:00,mon3:00-4:00` into its two windows. `line` has been through [`normalize`].
+fn split_at_commas(line: &str) -> impl Iterator<Item = &str> {
+    let mut follows_digit = false;
+    let ends_window = move |c: char| std::mem::replace(&mut follows_digit, c.is_ascii_digit()) && c == ',';
+    line.split(ends_window).filter(|part| !part.is_empty())
+}
+
+/// Finds a window such as the second of `Sat 02:00-04:00, 14:00-15:00`. It opens on every day, but may have been meant
+/// for the days before the comma.
+pub fn daily_window_after_comma(text: &str) -> Option<String> {
+    let names_no_day = |part: &&str| part.starts_with(|c: char| c.is_ascii_digit());
+    text.split(SEPARATORS)
+        .map(normalize)
+        .find_map(|line| split_at_commas(&line).skip_while(names_no_day).find(names_no_day).map(str::to_owned))
 }
 
 impl Window {
@@ -237,6 +255,17 @@ mod tests {
     }
 
     #[test]
+    fn comma_after_a_time_starts_the_next_window() {
+        for (with_commas, with_semicolons) in [
+            ("Mon-Fri 22:00-04:00, Sat,Sun 00:00-24:00", "Mon-Fri 22:00-04:00; Sat,Sun 00:00-24:00"),
+            ("02:00-04:00 ,14:00-15:00,", "02:00-04:00; 14:00-15:00"),
+            ("Mon, Wed, 02:00-04:00,\nSun 08:00-09:00", "Mon,Wed 02:00-04:00; Sun 08:00-09:00"),
+        ] {
+            assert_eq!(Windows::parse(with_commas).unwrap(), Windows::parse(with_semicolons).unwrap(), "{with_commas}");
+        }
+    }
+
+    #[test]
     fn error_names_the_invalid_part_of_a_window() {
         for (text, expected) in [
             ("", "empty"),
@@ -244,6 +273,8 @@ mod tests {
             ("Mnd 02:00-04:00", "\"mnd\""),
             ("22:00-25:00", "\"25:00\""),
             ("2-4", "\"2\""),
+            ("02:00-04:00, Sat", "no start and end"),
+            ("22,00-23,00", "no start and end"),
             ("10:00pm-11:00pm", "\"10:00pm\""),
             ("02:00-02:00", "00:00-24:00"),
             ("02:00-04:00 Europe/Berlin", "04:00europe"),

@@ -7,10 +7,10 @@ use crate::harness::*;
 fn unreadable_duration_warns_and_protects_and_drain_still_works() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
-    env.sh(format!("kubectl annotate node {node} node.openyurt.io/autonomy-duration='3 days'")).ok();
+    env.sh(format!("kubectl annotate node {node} node.openyurt.io/autonomy-duration='3 weeks'")).ok();
     create_pod(&env, "till", &node.0, json!([]));
     wait_for_toleration(&env, "till", None);
-    sh("kubectl get events --field-selector reason=AutonomyUnreadable").wait_for_output("\"3 days\" is unknown");
+    sh("kubectl get events --field-selector reason=AutonomyUnreadable").wait_for_output("\"3 weeks\" is unknown");
     let _uncordon = Cleanup(format!("kubectl uncordon {node}"));
     sh(format!("kubectl drain {node} --ignore-daemonsets --force --timeout 1m")).ok();
     assert!(remaining_pods(&env).is_empty());

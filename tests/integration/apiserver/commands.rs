@@ -31,6 +31,53 @@ fn commands_work_as_a_kubectl_plugin_for_people_and_for_scripts() {
 }
 
 #[test]
+fn node_names_ignore_letter_case() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0].0;
+    let upper_case = node.to_uppercase();
+    let _till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
+
+    for command in ["upgrade till --dry-run --node", "suspend till --node", "resume till --node", "autonomy off"] {
+        assert_has(&env.sh(format!("holdfast {command} {upper_case}")).ok(), node);
+        assert_has(&env.sh(format!("holdfast {command} node/{node}")).ok(), node);
+    }
+    env.sh(format!("holdfast revert --dry-run --nodes {upper_case}")).ok();
+    let objects = env.sh("holdfast install --dry-run --image lab.local/holdfast:1 --server-nodes Worker-1").ok();
+    assert_has(&objects, "server-nodes: worker-1");
+}
+
+#[test]
+fn flags_reject_white_space_between_digits() {
+    let env = TestEnv::with_nodes(0);
+    for flag in [
+        "autonomy on edge-1 --duration",
+        "rollout status till --timeout",
+        "upgrade till-1 --wait --timeout",
+        "upgrade till-1 --revision",
+        "install --dry-run --timeout",
+        "install --dry-run --node-port-memory",
+        "convert --dry-run --cache-timeout",
+        "revert --dry-run --timeout",
+    ] {
+        env.sh(format!("holdfast {flag} '1 5m'")).fails_with("white space between two digits");
+    }
+    let objects = env.sh("holdfast install --dry-run --image lab.local/holdfast:1 --node-port-memory 1d").ok();
+    assert_has(&objects, "node-port-memory: 1d");
+}
+
+#[test]
+fn stored_budget_with_a_split_number_does_not_block_other_changes() {
+    let env = TestEnv::with_nodes(0);
+    env.apply(&DaemonSet::manifest(&[], json!({STRATEGY: "auto"})));
+    // The status subresource passes no webhook.
+    let stored = json!({"metadata": {"annotations": {BUDGET: "1 0"}}});
+    env.sh(format!("kubectl patch daemonset till --subresource=status -p '{stored}'")).ok();
+
+    assert_has(&env.sh("kubectl annotate daemonset till holdfast.dev/paused=true").exits(0), "between two digits");
+    env.sh(format!("kubectl annotate --overwrite daemonset till {BUDGET}='2 0'")).fails_with("between two digits");
+}
+
+#[test]
 fn prechecks_report_every_problem_at_once() {
     let env = TestEnv::with_nodes(0);
     env.sh("kubectl create deployment yurt-manager --image lab.local/box:1

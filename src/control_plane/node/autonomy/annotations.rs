@@ -46,7 +46,7 @@ impl Autonomy {
             }
             // Zero and negative durations mean that there is no limit.
             Some(_) => Self::valid(Protection::Indefinite),
-            None => Self::invalid(AUTONOMY_DURATION, text, r#"a duration such as "90m" or "72h""#),
+            None => Self::invalid(AUTONOMY_DURATION, text, r#"a duration such as "90m" or "3d""#),
         }
     }
 
@@ -83,7 +83,9 @@ mod tests {
             (None, Some("30s.5h"), Seconds(1830), false),
             (None, Some("0"), Indefinite, false),
             (None, Some("-1h"), Indefinite, false),
-            (None, Some("3 days"), Indefinite, true),
+            (None, Some("3d"), Seconds(259_200), false),
+            (None, Some("1 5m"), Seconds(900), false),
+            (None, Some("3 weeks"), Indefinite, true),
             (None, Some("300"), Indefinite, true),
             (None, Some("9999999999999h"), Indefinite, true),
             (None, Some(""), Indefinite, true),
