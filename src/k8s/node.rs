@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, NodeStatus, ObjectReference};
+use k8s_openapi::api::core::v1::{Node, NodeStatus, ObjectReference, Taint};
 
 use super::{NodeName, NodeRole, Uid};
 use crate::keys;
@@ -37,6 +37,7 @@ pub struct NodeInfo {
     pub provider_id: Option<String>,
     /// Whether the node has the taint [`keys::node::SHUTDOWN_TAINT`].
     pub has_shutdown_taint: bool,
+    pub taints: Vec<Taint>,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     /// The kubelet port in the Node's status. Under the kubelet port override it is a tunnel port.
@@ -84,6 +85,7 @@ impl From<Node> for NodeInfo {
             autonomy_duration: annotations.remove(keys::node::AUTONOMY_DURATION),
             provider_id: spec.provider_id.filter(|id| !id.is_empty()),
             has_shutdown_taint: spec.taints.iter().flatten().any(|taint| taint.key == keys::node::SHUTDOWN_TAINT),
+            taints: spec.taints.unwrap_or_default(),
             internal_ips: addresses_of_type(&status, "InternalIP"),
             external_ips: addresses_of_type(&status, "ExternalIP"),
             kubelet_port: reported_kubelet_port(&status).unwrap_or(keys::KUBELET_PORT),
