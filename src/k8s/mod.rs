@@ -4,16 +4,17 @@
 //!
 //! | File | Purpose |
 //! |---|---|
+//! | `sanitize` | Replacing the values in a response that the parser would reject |
 //! | `watches` | Watches that survive outages of the API server |
 //! | `cache`, `notifier` | The informer cache of Nodes, DaemonSets and Pods, and its change notifications |
 //! | `node`, `pod` | [`NodeInfo`] and [`PodInfo`], the parts of those objects that Holdfast reads |
-//! | `node_role` | The definition of an edge node and a cloud node |
+//! | `node_role` | The definition of an edge node, a cloud node and an unclassified node |
 //! | `toleration` | Toleration matching and eviction delays |
 //! | `leader`, `replicas` | Leader election and replica discovery, both through Leases |
 //! | `events` | Writing Kubernetes Events |
 //! | `status_error` | An API error that Holdfast returns to its own callers |
 //! | `ids` | Distinct types for names, UIDs, revisions and resource versions |
-//! | `backoff` | Delays between retries |
+//! | `backoff`, `restart` | Delays between retries, and restarting a controller that has stopped |
 
 mod backoff;
 mod cache;
@@ -25,6 +26,7 @@ mod node_role;
 mod notifier;
 mod pod;
 pub mod replicas;
+pub mod sanitize;
 mod status_error;
 mod toleration;
 mod watches;
@@ -36,6 +38,7 @@ use kube::api::PatchParams;
 use kube::client::ClientBuilder;
 use kube::{Client, Config};
 use tower::timeout::TimeoutLayer;
+use tower::util::MapResponseLayer;
 
 pub use self::backoff::Backoff;
 pub use self::cache::InformerCache;
@@ -53,13 +56,15 @@ pub use self::watches::{Update, watch_all, watch_one, watch_one_mapped};
 /// a reset would block the caller indefinitely.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Builds a client that times requests out and never retries them.
+/// Builds a client that times requests out, never retries them, and can read any object.
 pub fn client(mut config: Config) -> anyhow::Result<Client> {
     // Each caller decides whether to retry. A pod deletion that was retried automatically could be sent after the
     // agent's approval of it had expired.
     config.default_retry = false;
 
     let builder = ClientBuilder::try_from(config).context("cannot use the cluster's credentials")?;
+    std::sync::LazyLock::force(&sanitize::UNREADABLE_FIELDS);
+    let builder = builder.with_layer(&MapResponseLayer::new(sanitize::response));
     Ok(builder.with_layer(&TimeoutLayer::new(RESPONSE_TIMEOUT)).build())
 }
 

@@ -1,0 +1,125 @@
+//! Tests of the sanitizer, with objects that are generated from the schemas of the kinds that Holdfast reads.
+
+use fastrand::Rng;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Service};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Sanitizer;
+use crate::k8s::{NodeInfo, PodInfo};
+
+/// How kube-apiserver writes the ends of its own range and of jiff's, and times just beyond the latter.
+const TIMES: [&str; 8] = [
+    "2026-06-01T12:00:00Z",
+    "0000-01-01T00:00:00Z",
+    "9999-12-30T22:00:00Z",
+    "9999-12-31T23:59:59Z",
+    "10000-01-01T22:59:59.999999Z",
+    "292277026596-12-04T15:30:07Z",
+    "-0001-12-31T01:00:00Z",
+    "-292277022399-01-01T00:00:00Z",
+];
+const TEXTS: [&str; 7] = ["", "Ready", "True", "\\", "\"fieldsV1\":{", "}]\\\"", "é\u{2028}\n"];
+
+/// Sanitizes `json` in pieces of random sizes.
+fn sanitize(json: &[u8], rng: &mut Rng) -> Vec<u8> {
+    let mut sanitizer = Sanitizer::default();
+    json.chunks(rng.usize(1..600)).flat_map(|chunk| sanitizer.push(chunk)).collect()
+}
+
+struct Generator {
+    definitions: Value,
+    rng: Rng,
+    /// Whether to include the values that the sanitizer replaces.
+    is_hostile: bool,
+}
+
+impl Generator {
+    fn value(&mut self, schema: &Value) -> Value {
+        if let Some(reference) = schema["$ref"].as_str() {
+            let name = reference.rsplit('/').next().unwrap();
+            if name.ends_with("FieldsV1") {
+                let depth = if self.is_hostile { self.rng.usize(..300) } else { 0 };
+                return (0..depth).fold(json!({}), |inner, _| json!({"k:{\"name\":\"}\"}": inner}));
+            }
+            return self.value(&self.definitions[name].clone());
+        }
+
+        match (schema["type"].as_str(), schema["format"].as_str()) {
+            // Go writes its zero time as null.
+            (_, Some("date-time")) if self.is_hostile && self.rng.u8(..4) == 0 => Value::Null,
+            (_, Some("date-time")) => TIMES[if self.is_hostile { self.rng.usize(..TIMES.len()) } else { 0 }].into(),
+            (_, Some("byte")) => "AA==".into(),
+            (Some("integer"), Some("int64")) => self.rng.choice([i64::MIN, -1, 0, i64::MAX]).into(),
+            (Some("integer"), _) => self.rng.choice([i32::MIN, -1, 0, i32::MAX]).into(),
+            (Some("boolean"), _) => self.rng.bool().into(),
+            (Some("array"), _) => (0..self.rng.usize(..3)).map(|_| self.value(&schema["items"])).collect(),
+            (Some("object"), _) => self.object(schema),
+            _ => self.rng.choice(TEXTS).unwrap().repeat(self.rng.choice([1, 1, 1, 200]).unwrap()).into(),
+        }
+    }
+
+    fn object(&mut self, schema: &Value) -> Value {
+        let mut object = json!({});
+        if let Some(values) = schema.get("additionalProperties") {
+            object["fieldsV1"] = self.value(values);
+        }
+        for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+            let is_required = schema["required"].as_array().is_some_and(|required| required.contains(&json!(key)));
+            if !["apiVersion", "kind"].contains(&key.as_str()) && (is_required || self.rng.u8(..4) > 0) {
+                object[key] = self.value(property);
+            }
+        }
+        object
+    }
+}
+
+fn check_kind<K: JsonSchema + DeserializeOwned>(use_it: impl Fn(K)) {
+    let schema = schemars::schema_for!(K).to_value();
+    let mut generator = Generator { definitions: schema["$defs"].clone(), rng: Rng::with_seed(1), is_hostile: false };
+    let mut repaired = 0;
+
+    for round in 0..40 {
+        generator.is_hostile = round % 4 > 0;
+        let json = generator.value(&schema).to_string().into_bytes();
+        let sanitized = sanitize(&json, &mut generator.rng);
+        assert!(generator.is_hostile || sanitized == json, "round {round} changed a readable object");
+
+        repaired += usize::from(serde_json::from_slice::<K>(&json).is_err());
+        use_it(serde_json::from_slice(&sanitized).unwrap_or_else(|error| panic!("round {round}: {error}")));
+    }
+    assert!(repaired > 0, "no {} needed a repair", K::schema_name());
+}
+
+#[test]
+fn any_object_that_the_api_server_accepts_is_readable_and_a_readable_one_is_unchanged() {
+    check_kind(|node: Node| drop(NodeInfo::from(node)));
+    check_kind(|pod: Pod| drop(PodInfo::from(&pod)));
+    check_kind::<DaemonSet>(drop);
+    check_kind::<Deployment>(drop);
+    check_kind::<Job>(drop);
+    check_kind::<Service>(drop);
+    check_kind::<Lease>(drop);
+    check_kind::<ConfigMap>(drop);
+}
+
+#[test]
+fn only_the_unreadable_values_change() {
+    let object = |future: &str, past: &str, fields: &[u8]| {
+        let annotations = r#""annotations":{"endTime":"9999-12-31T23:59:59Z"}"#;
+        let times = format!(r#""startTime": "{future}","time":"{past}","value":"9999-12-31T23:59:59Z""#);
+        [format!(r#"{{{annotations},{times},"fieldsV1":"#).as_bytes(), fields, b",\"last\":1}\n"].concat()
+    };
+    let hostile = object("9999-12-31T23:59:59Z", "-0001-12-31T01:00:00Z", b"{\"f:\xff\":{}}");
+    let expected = object("9000-01-01T00:00:00Z", "0001-01-01T00:00:00Z", b"{}");
+
+    for size in 1..hostile.len() {
+        let mut sanitizer = Sanitizer::default();
+        let sanitized: Vec<_> = hostile.repeat(2).chunks(size).flat_map(|chunk| sanitizer.push(chunk)).collect();
+        assert_eq!(sanitized, expected.repeat(2), "in pieces of {size}");
+    }
+}
