@@ -26,6 +26,7 @@ mod node_role;
 mod notifier;
 mod pod;
 pub mod replicas;
+mod restart;
 pub mod sanitize;
 mod status_error;
 mod toleration;
@@ -48,6 +49,7 @@ pub use self::node_role::NodeRole;
 pub use self::pod::{ContainerInfo, PodInfo};
 #[cfg(test)]
 pub use self::pod::{StoredUpgradeState, StuckReason};
+pub use self::restart::keep_running;
 pub use self::status_error::StatusError;
 pub use self::toleration::{EvictionDelay, OFFLINE_TAINTS, eviction_delays, first_toleration, tolerates};
 pub use self::watches::{Update, watch_all, watch_one, watch_one_mapped};

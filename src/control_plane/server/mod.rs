@@ -8,7 +8,8 @@
 //! 3. It starts the tunnel and the HTTPS server, joins the leader election, and becomes ready.
 //! 4. On SIGTERM it drains: it keeps serving while its agents and kube-apiserver move to other replicas.
 //!
-//! No background task is expected to end. If one does, the process exits with an error, and the kubelet restarts it.
+//! No background task is expected to end. A controller that does is restarted. If any other task ends, the process exits
+//! with an error, and the kubelet restarts it.
 
 mod addresses;
 mod agent_pods;
@@ -25,7 +26,6 @@ use std::time::Duration;
 use actix_web::dev::ServerHandle;
 use anyhow::bail;
 use futures::FutureExt;
-use futures::future::OptionFuture;
 use kube::Client;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
@@ -38,7 +38,7 @@ use crate::control_plane::node::kubelet_port::{self, Claim};
 use crate::control_plane::node::{autonomy, machines};
 use crate::control_plane::nodeport::ReleasedPorts;
 use crate::control_plane::upgrade::{UpgradeService, rollout};
-use crate::k8s::{InformerCache, leader, replicas};
+use crate::k8s::{InformerCache, keep_running, leader, replicas};
 use crate::net::{Address, thread};
 use crate::pki::{self, ClusterTrust, Credentials, Lifetimes};
 use crate::tunnel::egress;
@@ -111,6 +111,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
 }
 
 /// The state that the parts of a replica share.
+#[derive(Clone)]
 struct Replica {
     name: String,
     client: Client,
@@ -205,20 +206,8 @@ impl Replica {
         max_pulls: usize,
         stop: &CancellationToken,
     ) -> JoinHandle<()> {
-        let client = self.client.clone();
-        let cache = self.cache.clone();
-        let registry = self.registry.clone();
-        let credentials = self.credentials.clone();
-        let tunnel_addresses = self.tunnel_addresses.clone();
-        let run_controllers = move || {
-            let publisher = publish::run(client.clone(), credentials.clone(), tunnel_addresses.clone());
-            let rollouts = rollout::run(client.clone(), cache.clone(), registry.clone(), max_pulls);
-            let autonomy = autonomy::run(client.clone(), cache.clone());
-            let machines = OptionFuture::from(
-                machine_controller.clone().map(|controller| controller.run(client.clone(), cache.clone())),
-            );
-            futures::future::join4(publisher, rollouts, autonomy, machines).map(drop)
-        };
+        let replica = self.clone();
+        let run_controllers = move || replica.clone().run_controllers(machine_controller.clone(), max_pulls);
         let campaign = leader::campaign(self.client.clone(), self.name.clone(), stop.clone(), run_controllers);
 
         let cache = self.cache.clone();
@@ -228,5 +217,18 @@ impl Replica {
             stop.run_until_cancelled(cache.wait_for_pod_sync()).await;
             campaign.await;
         })
+    }
+
+    async fn run_controllers(self, machine_controller: Option<Arc<machines::MachineController>>, max_pulls: usize) {
+        let Self { client, cache, registry, credentials, tunnel_addresses, .. } = &self;
+        tokio::join!(
+            keep_running("publish", || publish::run(client.clone(), credentials.clone(), tunnel_addresses.clone())),
+            keep_running("rollouts", || rollout::run(client.clone(), cache.clone(), registry.clone(), max_pulls)),
+            keep_running("autonomy", || autonomy::run(client.clone(), cache.clone())),
+            async {
+                let Some(controller) = machine_controller else { return };
+                keep_running("machines", || controller.clone().run(client.clone(), cache.clone())).await;
+            },
+        );
     }
 }

@@ -17,7 +17,7 @@ use tracing::{Instrument, debug, debug_span, info, info_span, warn};
 
 use super::{SessionRegistry, Subscription};
 use crate::k8s::replicas::Replicas;
-use crate::k8s::{Backoff, NodeName};
+use crate::k8s::{Backoff, NodeName, keep_running};
 use crate::net::{Address, relay};
 use crate::pki::{Credentials, tls};
 use crate::tunnel::transport::dial::{self, Connection};
@@ -68,8 +68,9 @@ pub async fn follow_peers(registry: Arc<SessionRegistry>, dial: Dialer, mut repl
                 continue;
             }
             tasks.entry((name.clone(), address)).or_insert_with(|| {
-                let follow = follow_peer(registry.clone(), dial.clone(), name, address.into());
-                AbortOnDropHandle::new(tokio::spawn(follow))
+                let (registry, dial) = (registry.clone(), dial.clone());
+                let follow = move || follow_peer(registry.clone(), dial.clone(), name.clone(), address.into());
+                AbortOnDropHandle::new(tokio::spawn(keep_running("peer", follow)))
             });
         }
 
