@@ -44,7 +44,7 @@ rules:
   # Authenticate agents' tokens, and authorize API callers.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  # Write the caBundle of the webhooks and the APIService.
+  # Write the caBundle of the webhooks and the APIService. A policy denies any other change.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [holdfast]
@@ -66,12 +66,13 @@ metadata:
   namespace: holdfast-system
   labels: {app.kubernetes.io/name: holdfast}
 rules:
-  # Store the CA. RBAC cannot restrict create to one name.
+  # Store the CA. RBAC cannot restrict create to one name, so a policy does.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get, list, watch, update]}
   # Check with a dry run whether a NodePort is free. A policy denies any other create.
   - {apiGroups: [""], resources: [services], verbs: [create]}
-  # Read the settings. Store the agents' connection details, the tunnel ports, released NodePorts and rollout state.
+  # Read the settings, which a policy keeps the servers from changing. Store the agents' connection details, the tunnel
+  # ports, released NodePorts, node records and rollout state.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}
   # Elect the leader, and let replicas discover each other.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}

@@ -1,3 +1,6 @@
+# Admission policies that restrict the servers further than RBAC can. server-pods.yaml has those for creating and deleting
+# pods.
+#
 # Limits what the servers change in an object's metadata and status. A write to the status subresource can change labels
 # and annotations too, so RBAC alone is not enough.
 apiVersion: admissionregistration.k8s.io/v1
@@ -19,18 +22,27 @@ spec:
     - {name: now, expression: "object.metadata.?annotations.orValue({})"}
     - {name: was, expression: "oldObject.metadata.?annotations.orValue({})"}
     - {name: ours, expression: "['PodNeedUpgrade', 'PodImageReady', 'RolledOut']"}
-    - name: open
+    # A node that is no longer an edge node may still need its kubelet port restored. The servers cannot put that
+    # annotation on any other node.
+    - name: overridable
       expression: >-
         object.metadata.?labels[?'openyurt.io/is-edge-worker'].orValue('') == 'true' || 'holdfast.dev/kubelet-port' in variables.was
-          ? ['conditions', 'daemonEndpoints'] : ['conditions']
+    - name: annotations
+      expression: >-
+        request.resource.resource == 'pods' ?
+          ['holdfast.dev/upgrade-request', 'holdfast.dev/upgrade-target', 'holdfast.dev/own-tolerations'] :
+        request.resource.resource != 'nodes' ? [] :
+        variables.overridable ? ['holdfast.dev/suspended', 'holdfast.dev/kubelet-port'] : ['holdfast.dev/suspended']
+    - name: open
+      expression: "request.resource.resource == 'nodes' && variables.overridable ? ['conditions', 'daemonEndpoints'] : ['conditions']"
   validations:
     - expression: >-
         object.metadata.?labels.orValue({}) == oldObject.metadata.?labels.orValue({}) &&
         object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) &&
         object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([]) &&
-        variables.now.all(k, k.startsWith('holdfast.dev/') || (k in variables.was && variables.was[k] == variables.now[k])) &&
-        variables.was.all(k, k.startsWith('holdfast.dev/') || k in variables.now)
-      message: of an object's metadata, Holdfast may change only its own annotations
+        variables.now.all(k, k in variables.annotations || (k in variables.was && variables.was[k] == variables.now[k])) &&
+        variables.was.all(k, k in variables.annotations || k in variables.now)
+      message: of an object's metadata, Holdfast may change only its own annotations for upgrades, autonomy and the kubelet port
       reason: Forbidden
     - expression: >-
         dyn(object.status).all(k, k in variables.open || (k in dyn(oldObject.status) && dyn(object.status)[k] == dyn(oldObject.status)[k])) &&
@@ -117,3 +129,84 @@ metadata:
   name: holdfast-server-services
   labels: {app.kubernetes.io/name: holdfast}
 spec: {policyName: holdfast-server-services, validationActions: [Deny]}
+---
+# The servers may change only the caBundle of their webhooks and their APIService. Otherwise they could have Secrets sent
+# to a webhook, or point the API at another Service.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-ca-bundles
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+        scope: "*"
+      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [apiservices], scope: "*"}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  variables:
+    - {name: now, expression: "dyn(object).?webhooks.orValue([])"}
+    - {name: was, expression: "dyn(oldObject).?webhooks.orValue([])"}
+    # Each part of the object, as it is and as it was.
+    - name: pairs
+      expression: >-
+        [[dyn(object).metadata, dyn(oldObject).metadata], [dyn(object).?spec.orValue({}), dyn(oldObject).?spec.orValue({})]] +
+        variables.now.map(w, [w, variables.was.filter(old, old.name == w.name)[0]]) +
+        variables.now.map(w, [w.clientConfig, variables.was.filter(old, old.name == w.name)[0].clientConfig])
+    # Each clientConfig is compared as a part of its own, and kube-apiserver maintains the last three.
+    - {name: free, expression: "['caBundle', 'clientConfig', 'generation', 'managedFields', 'resourceVersion']"}
+  validations:
+    - expression: >-
+        request.operation == 'UPDATE' && variables.now.map(w, w.name) == variables.was.map(w, w.name) &&
+        variables.pairs.all(pair,
+          pair[0].all(k, k in variables.free || (k in pair[1] && pair[0][k] == pair[1][k])) &&
+          pair[1].all(k, k in variables.free || k in pair[0]))
+      message: of its webhooks and its APIService, Holdfast may change only the caBundle
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-ca-bundles
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-ca-bundles, validationActions: [Deny]}
+---
+# Limits what the servers store in their own namespace. A Secret of another type could be filled with a service account's
+# token, and `holdfast install` trusts the settings.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdfast-server-state
+  labels: {app.kubernetes.io/name: holdfast}
+spec:
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [secrets, configmaps], scope: "*"}
+  matchConditions:
+    - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
+  variables:
+    - {name: name, expression: "request.operation == 'DELETE' ? oldObject.metadata.name : object.metadata.name"}
+  validations:
+    - expression: request.resource.resource != 'secrets' || (variables.name == 'holdfast-ca' && object.type == 'Opaque')
+      message: Holdfast may write no Secret but its CA
+      reason: Forbidden
+    - expression: "!(variables.name in ['holdfast-settings', 'kube-root-ca.crt'])"
+      message: Holdfast may not change its settings or the cluster's CA
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdfast-server-state
+  labels: {app.kubernetes.io/name: holdfast}
+spec: {policyName: holdfast-server-state, validationActions: [Deny]}

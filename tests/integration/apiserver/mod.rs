@@ -18,6 +18,7 @@ mod outages;
 mod rollout_faults;
 mod rollout_safety;
 mod rollouts;
+mod server_account;
 mod server_pods;
 mod trust;
 mod upgrades;

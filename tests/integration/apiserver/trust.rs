@@ -1,4 +1,4 @@
-//! Which credentials open a tunnel session, and what kubelets and the servers' account may not do.
+//! Which credentials open a tunnel session.
 
 use crate::harness::*;
 
@@ -42,57 +42,9 @@ fn only_the_agents_own_token_or_a_kubelets_certificate_opens_a_session() {
         .is(404, "no pod");
 }
 
-/// kubectl would read the subresource first, which these accounts may not.
-fn patch_as(caller: &str, path: &str, patch: Value) -> Reply {
-    let flags = "--cacert $PKI/ca.crt -X PATCH -H Content-Type:application/merge-patch+json";
-    sh(format!("curl {flags} {caller} -d '{patch}' 'https://10.77.0.1:6443/api/v1/{path}?dryRun=All'")).reply()
-}
-
 #[test]
-fn kubelet_cannot_change_the_edge_label() {
-    let env = TestEnv::with_nodes(1);
-    let node = &env.nodes[0];
-    let label = |path: &str, labels: Value| {
-        patch_as(
-            &format!("--cert $PKI/{node}.crt --key $PKI/{node}.key"),
-            &format!("nodes/{node}{path}"),
-            json!({"metadata": {"labels": labels}}),
-        )
-    };
-    for (value, path) in [(None, ""), (Some("false"), ""), (None, "/status")] {
-        label(path, json!({"openyurt.io/is-edge-worker": value})).is(403, "a kubelet may not change");
-    }
-    label("", json!({"ring": "canary"})).is(200, "canary");
-}
-
-#[test]
-fn servers_account_is_confined_and_the_agents_has_no_permissions() {
-    let env = TestEnv::with_nodes(1);
-    let (node, account) = (&env.nodes[0], SERVER_ACCOUNT);
-    let pod = DaemonSet::start(&env, json!({STRATEGY: "ota"})).pod_name(node);
-    for (command, cause) in [
-        ("run shell --image lab.local/box:1 -l holdfast.dev/pull=x", "only pods that pull images"),
-        (&format!("delete pod {pod}"), "only its pull pods"),
-        ("get secrets", "forbidden"),
-    ] {
-        env.sh(format!("kubectl --as {account} {command}")).fails_with(cause);
-    }
-    let (pod, server) = (
-        format!("namespaces/{}/pods/{pod}", env.namespace),
-        format!("--cert $PKI/admin.crt --key $PKI/admin.key -H Impersonate-User:{account}"),
-    );
-    for (path, patch, cause) in [
-        (&*pod, json!({"metadata": {"labels": {"app": "x"}}}), "only its own annotations"),
-        (&pod, json!({"status": {"phase": "Failed"}}), "only its own conditions"),
-        (&format!("nodes/{node}"), json!({"metadata": {"labels": {"ring": "x"}}}), "only its own annotations"),
-        (
-            "nodes/worker-1",
-            json!({"status": {"daemonEndpoints": {"kubeletEndpoint": {"Port": 1}}}}),
-            "only its own conditions",
-        ),
-    ] {
-        patch_as(&server, &format!("{path}/status"), patch).is(403, cause);
-    }
+fn agents_account_has_no_permissions() {
+    let _env = TestEnv::with_nodes(0);
     let permissions = |account: &str| {
         sh(format!("kubectl auth can-i --list -n holdfast-system --as system:serviceaccount:holdfast-system:{account}"))
             .ok()

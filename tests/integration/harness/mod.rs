@@ -6,6 +6,7 @@
 
 mod agent;
 mod api;
+mod caller;
 mod daemon_set;
 mod load;
 pub mod local_api;
@@ -28,6 +29,7 @@ pub use serde_json::{Value, json};
 
 pub use self::agent::{certificate_flags, flags_as_node, start_agent, start_agent_with};
 pub use self::api::{Reply, call, create, fake_node, find, list, merge_patch, read, try_read};
+pub use self::caller::Caller;
 pub use self::daemon_set::{BudgetWatch, DaemonSet};
 pub use self::load::Load;
 pub use self::node::Node;
