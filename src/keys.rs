@@ -50,6 +50,8 @@ pub mod object {
     pub const CONNECTION: &str = "holdfast-connection";
     /// The ConfigMap with the NodePorts that Services have recently released.
     pub const NODE_PORTS: &str = "holdfast-node-ports";
+    /// The admission policy that locks revoked nodes out, and its binding.
+    pub const REVOKED: &str = "holdfast-revoked";
     /// The ConfigMap that records which replica has claimed which tunnel port.
     pub const TUNNEL_PORTS: &str = "holdfast-tunnel-ports";
 }
@@ -125,6 +127,8 @@ pub mod node {
     /// The label of a cloud node, which no kubelet can set. After `convert`, the servers run only on nodes that have
     /// it.
     pub const CLOUD: &str = "node-restriction.kubernetes.io/holdfast-cloud";
+    /// The label of a control-plane node, whatever its value. No kubelet can set it, so it also marks a cloud node.
+    pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
     /// The annotation that keeps an edge node's pods from being evicted while it is offline.
     pub const AUTONOMY: &str = "node.beta.openyurt.io/autonomy";
     /// The annotation that limits how long those pods are kept.
@@ -171,4 +175,12 @@ pub mod lease {
 pub mod config_map {
     /// The label of the ConfigMap that holds a DaemonSet's rollout state. Its value is the DaemonSet's UID.
     pub const ROLLOUT_STATE: &str = "holdfast.dev/ledger";
+    /// The label of the ConfigMaps that hold node records.
+    pub const NODE_RECORDS: &str = "holdfast.dev/node-records";
+}
+
+/// Annotations on the servers' ClusterRole.
+pub mod cluster_role {
+    /// A copy of the settings ConfigMap's data, as JSON. It outlasts the namespace, and the servers cannot write it.
+    pub const SETTINGS: &str = "holdfast.dev/settings";
 }

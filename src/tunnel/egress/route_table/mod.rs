@@ -1,13 +1,13 @@
 //! Decides whether a target is an edge node, and which one. It does no I/O: watches feed it updates.
 //!
 //! A kubelet writes its own Node's addresses, so an edge node could list any address in order to receive its traffic.
-//! An edge node's claim therefore has the lowest priority. The first rule that matches a target applies:
+//! An edge node's claim therefore has a low priority, and that of an unclassified node has the lowest. The first rule that matches a target applies:
 //!
 //! 1. A cloud node's name or address is dialled directly.
 //! 2. So is the address of a pod or a Service, and any address in a cloud node's pod range or in `--direct`.
 //! 3. An edge node's name, or an address that exactly one edge node claims, goes to that node.
 //! 4. An address that several edge nodes claim is ambiguous.
-//! 5. Anything else is dialled directly.
+//! 5. Anything else is dialled directly, including the name or address of an unclassified node.
 //!
 //! `node` extracts what these rules need from a Node, and `address_index` tracks the addresses of pods and Services.
 
@@ -16,7 +16,7 @@ mod node;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -24,6 +24,7 @@ use ipnet::IpNet;
 use self::address_index::AddressIndex;
 pub use self::address_index::ObjectAddresses;
 pub use self::node::RoutedNode;
+use self::node::is_own_name;
 use crate::k8s::{NodeName, Update};
 
 /// Where a target is.
@@ -49,6 +50,8 @@ pub struct RouteTable {
     claims: HashMap<String, BTreeSet<NodeName>>,
     /// The pod ranges of cloud nodes. They are indexed separately, so that a lookup need not scan every edge node.
     pod_ranges: HashMap<NodeName, Vec<IpNet>>,
+    /// While this is empty, no node is unclassified.
+    with_cloud_label: HashSet<NodeName>,
 }
 
 impl RouteTable {
@@ -64,6 +67,7 @@ impl RouteTable {
                 self.nodes = HashMap::new();
                 self.claims = HashMap::new();
                 self.pod_ranges = HashMap::new();
+                self.with_cloud_label = HashSet::new();
                 for node in nodes {
                     self.add_node(node);
                 }
@@ -83,11 +87,15 @@ impl RouteTable {
         if !node.pod_ranges.is_empty() {
             self.pod_ranges.insert(node.name.clone(), node.pod_ranges.clone());
         }
+        if node.has_cloud_label {
+            self.with_cloud_label.insert(node.name.clone());
+        }
         self.nodes.insert(node.name.clone(), node);
     }
 
     fn remove_node(&mut self, name: &NodeName) {
         self.pod_ranges.remove(name);
+        self.with_cloud_label.remove(name);
         let Some(node) = self.nodes.remove(name) else { return };
 
         for host in node.hosts {
@@ -105,25 +113,33 @@ impl RouteTable {
         let named_node = self.nodes.get(&host.into());
         let claimants = self.claims.get(host).into_iter().flatten().filter_map(|name| self.nodes.get(name));
 
-        let cloud_node = named_node.into_iter().chain(claimants.clone()).find(|node| node.role.is_cloud());
-        if let Some(cloud_node) = cloud_node {
-            let resolved_ip = if ip.is_some() { None } else { cloud_node.internal_ip };
-            return Route::Direct(resolved_ip);
-        }
+        let dial_directly = |node: &RoutedNode| Route::Direct(if ip.is_some() { None } else { node.internal_ip });
 
-        // A node's own name wins over other nodes' claims to it.
-        let edge_nodes: Vec<_> = match named_node {
-            Some(node) => vec![node],
-            None => claimants.collect(),
-        };
-        if edge_nodes.is_empty() || ip.is_some_and(|ip| self.is_reserved(ip)) {
+        if let Some(cloud_node) = named_node.into_iter().chain(claimants.clone()).find(|node| self.is_trusted(node)) {
+            return dial_directly(cloud_node);
+        }
+        if ip.is_some_and(|ip| self.is_reserved(ip)) {
             return Route::Direct(None);
         }
 
-        match edge_nodes[..] {
-            [node] => Route::Edge(node.clone()),
+        // A node's own name wins over other nodes' claims to it.
+        let candidates = match named_node {
+            Some(node) => vec![node],
+            None => claimants.collect(),
+        };
+        let (edge_nodes, unclassified): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|node| node.role.is_edge());
+
+        match (&edge_nodes[..], &unclassified[..]) {
+            ([], [node]) if is_own_name(host, &node.name) => dial_directly(node),
+            ([], _) => Route::Direct(None),
+            ([node], _) => Route::Edge((*node).clone()),
             _ => Route::Ambiguous(edge_nodes.iter().map(|node| node.name.clone()).collect()),
         }
+    }
+
+    /// Whether the node is a cloud node, and not an unclassified one.
+    fn is_trusted(&self, node: &RoutedNode) -> bool {
+        node.role.is_cloud() && (!node.is_unlabeled || self.with_cloud_label.is_empty())
     }
 
     /// Whether the address may belong to something other than a node, so that no edge node may claim it.
@@ -131,8 +147,9 @@ impl RouteTable {
         if self.pods.may_contain(ip) || self.services.may_contain(ip) {
             return true;
         }
-        let mut reserved_ranges = self.pod_ranges.values().flatten().chain(&self.direct_ranges);
-        reserved_ranges.any(|range| range.contains(&ip))
+        let contain_ip = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&ip));
+        contain_ip(&self.direct_ranges)
+            || self.pod_ranges.iter().any(|(node, ranges)| contain_ip(ranges) && self.is_trusted(&self.nodes[node]))
     }
 
     /// The IP addresses that are not dialled directly, including ambiguous ones.

@@ -19,6 +19,9 @@ pub struct RoutedNode {
     /// Its IP addresses and DNS names, normalized in the same way as a parsed target.
     pub(super) hosts: Vec<String>,
     pub(super) internal_ip: Option<IpAddr>,
+    pub(super) has_cloud_label: bool,
+    /// See [`NodeRole::is_unlabeled`].
+    pub(super) is_unlabeled: bool,
     /// Empty for an edge node, whose ranges must not affect the routes to other nodes.
     pub(super) pod_ranges: Vec<IpNet>,
 }
@@ -31,10 +34,12 @@ impl From<Node> for RoutedNode {
         let pod_cidrs = node.spec.iter().flat_map(|spec| &spec.pod_cidrs).flatten();
         let pod_ranges = pod_cidrs.filter_map(|range| range.parse().ok()).collect();
 
-        let NodeInfo { name, role, ready, ready_changed_at, kubelet_port, internal_ips, .. } = node.into();
+        let NodeInfo { name, role, ready, ready_changed_at, kubelet_port, internal_ips, labels, .. } = node.into();
         Self {
             hosts: claimed_hosts.into_iter().filter_map(|host| validate_claim(host, &name, role)).collect(),
             internal_ip: internal_ips.first().copied(),
+            has_cloud_label: NodeRole::has_cloud_label(&labels),
+            is_unlabeled: NodeRole::is_unlabeled(&labels),
             pod_ranges: if role.is_cloud() { pod_ranges } else { Vec::new() },
             not_ready_since: (!ready).then_some(ready_changed_at),
             name,
@@ -53,15 +58,14 @@ fn validate_claim(host: String, node: &NodeName, role: NodeRole) -> Option<Strin
         }
         return Some(ip.to_string());
     }
-    if role.is_cloud() {
-        return Some(host);
-    }
+    (role.is_cloud() || is_own_name(&host, node)).then_some(host)
+}
 
-    // An edge node may claim only variants of its own name. Otherwise it could claim any name that kube-apiserver
-    // dials.
-    let is_own_name = first_label(&host) == first_label(node.as_str());
+/// Whether `host` is a variant of the node's name. A node that is not trusted may claim no other name, because it could
+/// otherwise claim any name that kube-apiserver dials.
+pub(super) fn is_own_name(host: &str, node: &NodeName) -> bool {
     let is_service_name = host.contains(".svc");
-    (is_own_name && !is_service_name).then_some(host)
+    first_label(host) == first_label(node.as_str()) && !is_service_name
 }
 
 fn first_label(dns_name: &str) -> &str {

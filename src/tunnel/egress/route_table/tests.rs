@@ -5,10 +5,13 @@ use serde_json::json;
 
 use super::*;
 
-/// Builds a node, which is an edge node if its name starts with `edge`.
+/// Builds a node. It has the edge label if its name starts with `edge`, and the cloud label if it starts with `cloud`.
 fn node(name: &str, addresses: &[&str], pod_range: &str) -> RoutedNode {
     let addresses: Vec<_> = addresses.iter().map(|address| json!({"type": "InternalIP", "address": address})).collect();
-    let labels = json!({crate::keys::node::EDGE: name.starts_with("edge").to_string()});
+    let labels = json!({
+        crate::keys::node::EDGE: name.starts_with("edge").to_string(),
+        crate::keys::node::CLOUD: name.starts_with("cloud").to_string(),
+    });
     let node = json!({
         "metadata": {"name": name, "labels": labels},
         "spec": {"podCIDRs": [pod_range]},
@@ -99,4 +102,19 @@ fn address_routes_to_an_edge_node_only_when_pods_have_synced_and_none_has_it() {
 
     table.pods = AddressIndex::default();
     assert_eq!(destination(&table, address), "direct");
+}
+
+#[test]
+fn unclassified_node_is_reached_but_wins_nothing_from_another_node() {
+    let claims = ["10.0.0.7", "worker.internal", "192.168.1.2", "edge-1", "edge-1.shop", "cloud", "api.example"];
+    let edge = node("edge-1", &["192.168.1.2", "edge-1.shop"], "");
+    let mut table = table_with(vec![edge, node("worker", &claims, "192.168.0.0/16")]);
+
+    let destinations = claims.map(|host| destination(&table, host));
+    assert_eq!(destinations, ["direct", "10.0.0.7", "edge-1", "edge-1", "edge-1", "10.0.0.1", "direct"]);
+    assert_eq!(destination(&table, "worker"), "10.0.0.7");
+
+    // With no cloud label in the cluster, it is a cloud node.
+    table.update_nodes(Update::Deleted(node("cloud", &[], "")));
+    assert_eq!(destination(&table, "192.168.1.2"), "direct");
 }
