@@ -2,6 +2,7 @@
 //!
 //! The replicas share a CA in a Secret, and each issues its own serving certificate from it. Any replica creates the CA
 //! if it is missing and renews it when it is due. If several try at once, the first write wins and the others use it.
+//! A running replica also puts its CA back if the Secret is damaged.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,18 +14,24 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{info, instrument, warn};
 
 use super::authority::Authority;
-use super::{Credentials, Identity, Lifetimes};
+use super::{Credentials, Identity, Lifetimes, certificates, tls, validity};
 use crate::k8s::{Backoff, status_code, watch_one};
 use crate::keys;
 use crate::keys::object::CA_SECRET;
 
 /// Timers do not advance while a machine is suspended, so a long wait is split up and checked against the wall clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// The fix for a damaged Secret that no running replica restores.
+pub const DELETE_CA_SECRET: &str = "restore the Secret from a backup, or delete it to have a new CA created";
 
 // The keys in the Secret.
 const CERTIFICATE_KEY: &str = "ca.crt";
@@ -142,12 +149,17 @@ impl Renewer {
                 self.api.create(&params, &to_secret(authority, metadata)).await
             }
             Some(secret) => {
-                let current = parse_secret(&secret)?;
-                if now < current.renew_at()? {
-                    return Ok(current);
-                }
-                let renewed = Authority::new(Some(&current), self.lifetimes.ca, now)?;
-                self.api.replace(CA_SECRET, &params, &to_secret(renewed, secret.metadata)).await
+                let replacement = match (parse_secret(&secret), &self.issued_by) {
+                    (Ok(current), _) if now < current.renew_at()? => return Ok(current),
+                    (Ok(current), _) => Authority::new(Some(&current), self.lifetimes.ca, now)?,
+                    (Err(error), Some(last_good)) => {
+                        warn!(error = format!("{error:#}"), "restoring the CA that is in use");
+                        last_good.clone()
+                    }
+                    // Another replica may still have the CA, so replacing it is left to the operator.
+                    (Err(error), None) => return Err(error.context(DELETE_CA_SECRET)),
+                };
+                self.api.replace(CA_SECRET, &params, &to_secret(replacement, secret.metadata)).await
             }
         };
 
@@ -192,12 +204,21 @@ pub(crate) fn parse_secret(secret: &Secret) -> anyhow::Result<Authority> {
         cross_signed: entry(CROSS_SIGNED_KEY),
     };
 
-    // Computing the renewal time parses the certificate, and so validates it.
-    authority.renew_at().with_context(|| {
-        format!(
-            "Secret {}/{CA_SECRET} has no usable ca.crt; delete the Secret to have a new CA created",
-            keys::NAMESPACE
-        )
-    })?;
+    validate(&authority).with_context(|| format!("the Secret {}/{CA_SECRET} is damaged", keys::NAMESPACE))?;
     Ok(authority)
+}
+
+/// Checks that the certificates can be read, and that the key is the CA's.
+fn validate(authority: &Authority) -> anyhow::Result<()> {
+    let certificate = certificates(&authority.certificate).context(CERTIFICATE_KEY)?;
+    authority.renew_at().context(CERTIFICATE_KEY)?;
+    let key = PrivateKeyDer::from_pem_slice(authority.key.as_bytes()).context(PRIVATE_KEY_KEY)?;
+    CertifiedKey::from_der(certificate, key, &tls::provider()).context("ca.key does not belong to ca.crt")?;
+
+    for (name, pem) in [(PREVIOUS_KEY, &authority.previous), (CROSS_SIGNED_KEY, &authority.cross_signed)] {
+        if !pem.is_empty() {
+            certificates(pem).context(name)?.iter().try_for_each(|der| validity(der).map(drop)).context(name)?;
+        }
+    }
+    Ok(())
 }

@@ -6,6 +6,9 @@
 //! 2. The host that was given to `--external`, for a server outside the cluster.
 //! 3. The tunnel Service's NodePort on a few cloud nodes.
 //!
+//! If the settings are missing or invalid, or none of these gives an address, the last addresses stay in use. Agents that
+//! were given wrong ones might never be heard from again.
+//!
 //! Every replica tracks the result, since its certificate must be valid for these hosts. The leader also publishes it
 //! to the agents (see `publish`).
 
@@ -38,17 +41,19 @@ pub struct TunnelAddresses {
 pub async fn watch(tasks: &mut JoinSet<()>, client: &Client, cache: Arc<InformerCache>) -> TunnelAddresses {
     let config_maps = Api::namespaced(client.clone(), keys::NAMESPACE);
     let services = Api::<Service>::namespaced(client.clone(), keys::NAMESPACE);
-    let mut settings = watch_one_mapped(tasks, config_maps, object::SETTINGS, Settings::read).await;
+    let mut settings = watch_one_mapped(tasks, config_maps.clone(), object::SETTINGS, Settings::read).await;
     let mut service = watch_one(tasks, services, object::TUNNEL_SERVICE).await;
     let mut nodes_changed = cache.nodes_changed.subscribe();
 
-    let (address_sender, addresses) = watch::channel(Vec::<Address>::new());
-    let (host_sender, hosts) = watch::channel(Vec::<String>::new());
-    let update = move |settings: Settings, service: Option<Arc<Service>>| {
+    let published = published_addresses(config_maps).await;
+    let hosts_of = |addresses: &[Address]| addresses.iter().map(|address| address.host.clone()).collect();
+    let (host_sender, hosts) = watch::channel(hosts_of(&published));
+    let (address_sender, addresses) = watch::channel(published);
+    let update = move |settings: Option<Settings>, service: Option<Arc<Service>>| {
+        let Some(settings) = settings else { return };
         let current = choose_addresses(settings, service.as_deref(), &cache);
-        let has_changed = *address_sender.borrow() != current;
-        if has_changed {
-            host_sender.send_replace(current.iter().map(|address| address.host.clone()).collect());
+        if !current.is_empty() && *address_sender.borrow() != current {
+            host_sender.send_replace(hosts_of(&current));
             address_sender.send_replace(current);
         }
     };
@@ -77,28 +82,32 @@ struct Settings {
 }
 
 impl Settings {
-    fn read(config_map: Option<ConfigMap>) -> Self {
-        let mut entries = config_map.and_then(|config_map| config_map.data).unwrap_or_default();
-        Self {
-            configured_addresses: configured_addresses(&entries),
-            server_nodes: entries.remove(entry::SERVER_NODES).unwrap_or_default(),
-        }
+    /// Returns `None` if the ConfigMap is missing or invalid. `holdfast doctor` reports both.
+    fn read(config_map: Option<ConfigMap>) -> Option<Self> {
+        let mut entries = config_map?.data.unwrap_or_default();
+        let configured_addresses = configured_addresses(&entries)
+            .inspect_err(|error| warn!(error, "the tunnel address in the settings is invalid; keeping the last one"))
+            .ok()?;
+        Some(Self { configured_addresses, server_nodes: entries.remove(entry::SERVER_NODES).unwrap_or_default() })
     }
 }
 
-fn configured_addresses(entries: &BTreeMap<String, String>) -> Vec<Address> {
+fn configured_addresses(entries: &BTreeMap<String, String>) -> Result<Vec<Address>, String> {
     if let Some(text) = entries.get(entry::TUNNEL_ADDRESS) {
-        return Address::list(text).unwrap_or_else(|error| {
-            warn!(error, "ignoring the invalid tunnel address in the settings; set it with holdfast install");
-            Vec::new()
-        });
+        return Address::list(text);
     }
 
     // The port in this entry is the external server's HTTPS port, not its tunnel port.
-    match entries.get(entry::EXTERNAL).and_then(|text| text.parse::<Address>().ok()) {
-        Some(external) => vec![Address { port: DEFAULT_PORT, ..external }],
-        None => Vec::new(),
-    }
+    let external = entries.get(entry::EXTERNAL).map(|text| text.parse::<Address>()).transpose()?;
+    Ok(external.into_iter().map(|external| Address { port: DEFAULT_PORT, ..external }).collect())
+}
+
+/// The addresses that the agents have been given, which are the last good ones for a replica that is starting.
+async fn published_addresses(config_maps: Api<ConfigMap>) -> Vec<Address> {
+    let read = |connection: Option<ConfigMap>| Address::list(connection?.data?.get(entry::TUNNEL_ADDRESS)?).ok();
+    // A watch, unlike a single read, waits out an outage of the API server.
+    let published = watch_one_mapped(&mut JoinSet::new(), config_maps, object::CONNECTION, read).await;
+    published.borrow().clone().unwrap_or_default()
 }
 
 fn choose_addresses(settings: Settings, service: Option<&Service>, cache: &InformerCache) -> Vec<Address> {
