@@ -24,7 +24,7 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
             &["keys", "parse", "timer"],
         ],
     ),
-    ("admin", &[&["convert", "doctor"], &["install"]]),
+    ("admin", &[&["convert", "doctor"], &["revoke"], &["install"]]),
     ("control_plane", &[&["server"], &["api", "admission"], &["upgrade"], &["node", "nodeport"]]),
     ("edge", &[&["node_setup"], &["agent", "kubelet_proxy"], &["store"]]),
     ("tunnel", &[&["tests"], &["server", "egress"], &["registry"], &["transport"]]),

@@ -8,6 +8,7 @@ use kube::Client;
 use super::KubeFlags;
 use super::output::{confirm, note, print};
 use crate::admin::install::{self, Choices, Impact};
+use crate::admin::revoke;
 use crate::parse::{self, Strict, parse_duration};
 
 #[derive(clap::Args)]
@@ -92,5 +93,10 @@ pub async fn uninstall(options: Uninstall, kube: &KubeFlags) -> anyhow::Result<(
 
     install::uninstall(&client, options.timeout, &note).await?;
     print("Holdfast is uninstalled.\n");
+
+    let revoked = Vec::from_iter(revoke::revoked_nodes(&client).await?);
+    if !revoked.is_empty() {
+        note(&format!("These nodes stay revoked until you run holdfast readmit: {}", revoked.join(", ")));
+    }
     Ok(())
 }

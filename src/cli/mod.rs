@@ -19,6 +19,7 @@ mod install;
 mod kube_flags;
 mod nodes;
 mod output;
+mod revoke;
 mod rollout;
 mod selection;
 mod status;
@@ -81,6 +82,16 @@ enum Command {
 
     /// Undo `convert` on some or all nodes
     Revert(convert::Revert),
+
+    /// Lock a lost or stolen node out of the cluster, and delete its Node and its pods
+    ///
+    /// A kubelet's certificate cannot be withdrawn, so an admission policy rejects every write that is made with it.
+    /// The command lists the Secrets that the node could read, so that you can rotate them.
+    #[command(verbatim_doc_comment)]
+    Revoke(revoke::Revoke),
+
+    /// Let a revoked node join the cluster again
+    Readmit(revoke::Readmit),
 
     /// Choose whether edge nodes keep their pods while they are offline
     ///
@@ -195,6 +206,8 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
         Command::Uninstall(options) => install::uninstall(options, &kube).await.map(success),
         Command::Convert(options) => convert::convert(options, kube.connect().await?.client).await,
         Command::Revert(options) => convert::revert(options, kube.connect().await?.client).await,
+        Command::Revoke(options) => revoke::revoke(options, kube.connect().await?.client).await.map(success),
+        Command::Readmit(options) => revoke::readmit(options, kube.connect().await?.client).await.map(success),
         Command::Autonomy(options) => autonomy::run(options, kube.connect().await?.client).await.map(success),
         Command::Status(options) => status::run(options, kube.connect().await?).await.map(success),
         Command::Upgrade(options) => upgrade::upgrade(options, kube.connect().await?).await,

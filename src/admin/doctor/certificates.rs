@@ -1,6 +1,6 @@
 //! Checks that the servers' certificates are valid, and that they are renewed in time.
 //!
-//! With Holdfast's own CA, only the CA needs checking, because each server issues itself a certificate with the names
+//! With Holdfast's own CA, only the CA and its Secret need checking, because each server issues itself a certificate with the names
 //! that it needs. With a Secret that the operator provides, the key pair and the names are checked too.
 
 use anyhow::Context;
@@ -24,6 +24,15 @@ const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
 pub async fn check(cluster: &Snapshot) -> CheckResult {
     if let Some(secret_name) = mounted_secret(cluster) {
         return check_secret(cluster, secret_name).await;
+    }
+
+    // The Secret is absent while the servers replace it, and where a server outside the cluster has its own files.
+    let secrets = Api::<Secret>::namespaced(cluster.client.clone(), keys::NAMESPACE);
+    if let Some(secret) = secrets.get_opt(keys::object::CA_SECRET).await?
+        && let Err(error) = pki::secret::parse_secret(&secret)
+    {
+        let message = format!("no server can start, because {error:#}");
+        return Ok(vec![Problem::failure(message, pki::secret::DELETE_CA_SECRET)]);
     }
 
     let ca_bundle = cluster.ca_bundle().context("no server has published a CA")?;

@@ -7,9 +7,11 @@
 mod api;
 mod certificates;
 mod finding;
+mod installation;
 mod kubelets;
 mod nodes;
 mod rbac;
+mod roles;
 mod snapshot;
 mod upgrades;
 mod webhooks;
@@ -27,14 +29,21 @@ const OPEN_SERVER_PORT: &str = "let kube-apiserver reach the servers' port 8443,
 
 /// Runs every check, and returns at least one finding for each.
 pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
+    // Without the namespace, every other check would fail and name the wrong cause.
+    if let Some(problem) = installation::check_namespace(client).await? {
+        return Ok(findings_of("namespace", "", Ok(vec![problem])));
+    }
     let cluster = &Snapshot::read(client).await?;
 
     // Each row has the name of the check, the message for when it passes, and its result.
     let checks = [
+        ("settings", "the settings are stored and valid", installation::check_settings(cluster).await),
         ("api", "kube-apiserver reaches the aggregated API", api::check(cluster).await),
         ("webhooks", "kube-apiserver trusts and reaches the webhooks", webhooks::check(cluster).await),
         ("certificates", "the certificates are valid and have the right names", certificates::check(cluster).await),
         ("rbac", "the servers have their RBAC permissions", rbac::check(cluster).await),
+        ("policies", installation::POLICIES_OK, installation::check_policies(cluster).await),
+        ("roles", roles::describe(cluster), Ok(roles::check(cluster))),
         ("sessions", "every edge node that is ready has an agent connected", nodes::check_sessions(cluster)),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),

@@ -32,6 +32,15 @@ fn session_remediation(cluster: &Snapshot, node: &str) -> String {
         return format!("get the agent running: {stuck_reason}");
     }
 
+    let agent = PodInfo::from(agent);
+    if cluster.nodes.iter().any(|other| other.name == agent.node && other.created > agent.created) {
+        return format!(
+            "the Node was created again, and the agent's token names the earlier one; \
+             run kubectl -n {NAMESPACE} delete pod {}",
+            agent.name
+        );
+    }
+
     let addresses = cluster.tunnel_addresses();
     format!("let the node reach {addresses}, or set another address with holdfast install --tunnel-address")
 }

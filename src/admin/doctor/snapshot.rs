@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::anyhow;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, PodSpec};
 use kube::api::ListParams;
@@ -19,6 +19,8 @@ pub struct Snapshot {
     pub pods: Vec<Pod>,
     /// `None` if the server runs outside the cluster.
     pub server_deployment: Option<Deployment>,
+    /// The data of the settings ConfigMap, or `None` if it is missing.
+    pub settings: Option<BTreeMap<String, String>>,
     /// The data of the ConfigMap that tells agents how to connect.
     connection: BTreeMap<String, String>,
     /// The agents' sessions, or the reason why the aggregated API did not return them.
@@ -28,9 +30,7 @@ pub struct Snapshot {
 impl Snapshot {
     pub async fn read(client: &Client) -> anyhow::Result<Self> {
         let config_maps = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE);
-        let settings = config_maps.get_opt(object::SETTINGS).await.context("cannot read the cluster")?;
-        ensure!(settings.is_some(), "Holdfast is not installed in this cluster; run holdfast install");
-
+        let settings = config_maps.get_opt(object::SETTINGS).await?;
         let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
         let pods = Api::<Pod>::namespaced(client.clone(), keys::NAMESPACE).list(&ListParams::default()).await?;
         let server_deployment = Api::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?;
@@ -42,6 +42,7 @@ impl Snapshot {
             nodes: nodes.into_iter().map(NodeInfo::from).collect(),
             pods: pods.items,
             server_deployment,
+            settings: settings.map(|config_map| config_map.data.unwrap_or_default()),
             connection: connection.and_then(|config_map| config_map.data).unwrap_or_default(),
             sessions,
         })

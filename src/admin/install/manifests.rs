@@ -25,6 +25,7 @@ const FILES: &[(&str, &str)] = embed![
     "machines/rbac.yaml",
     "namespace.yaml",
     "policies/kubelets.yaml",
+    "policies/revoked.yaml",
     "policies/server-pods.yaml",
     "policies/server.yaml",
     "port-record/webhook.yaml",
@@ -51,9 +52,10 @@ pub(super) fn parse<T: DeserializeOwned>(path: &str) -> anyhow::Result<T> {
 }
 
 /// Parses the objects in each of the files.
-pub(super) fn objects_in<'a>(paths: impl IntoIterator<Item = &'a String>) -> anyhow::Result<Vec<Object>> {
+pub fn objects_in(paths: impl IntoIterator<Item = impl AsRef<str>>) -> anyhow::Result<Vec<Object>> {
     let mut objects = Vec::new();
     for path in paths {
+        let path = path.as_ref();
         let documents: Vec<Value> = serde_saphyr::from_multiple(contents(path)?)
             .with_context(|| format!("cannot parse the embedded manifests/{path}"))?;
         objects.extend(documents.into_iter().map(Object));

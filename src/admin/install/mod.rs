@@ -11,6 +11,7 @@ pub(super) mod impact;
 pub(super) mod manifests;
 pub(super) mod objects;
 pub(super) mod openyurt;
+mod recovery;
 mod render;
 pub(super) mod settings;
 mod settings_map;
@@ -29,6 +30,8 @@ use serde_json::json;
 pub use self::choices::Choices;
 pub use self::impact::Impact;
 use self::objects::Object;
+pub(super) use self::recovery::namespace_is_terminating;
+pub(super) use self::render::ADMISSION_POLICIES_SINCE;
 use self::settings::Settings;
 pub use self::uninstall::uninstall;
 use self::wait::Waiter;
@@ -58,6 +61,10 @@ pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Resu
     Ok(documents.join("---\n"))
 }
 
+pub(super) async fn supports_admission_policies(client: &Client) -> anyhow::Result<bool> {
+    Ok(settings::minor_version(client).await? >= ADMISSION_POLICIES_SINCE)
+}
+
 /// Returns the titles of the objects that an install would create or change.
 pub(super) async fn pending_objects(client: &Client, settings: &Settings) -> anyhow::Result<Vec<String>> {
     let mut pending = Vec::new();
@@ -70,7 +77,7 @@ pub(super) async fn pending_objects(client: &Client, settings: &Settings) -> any
 }
 
 pub(super) async fn create_namespace(client: &Client, timeout: Duration, report: Report<'_>) -> anyhow::Result<()> {
-    Waiter::new(client, timeout, report).until_namespace_is_usable().await?;
+    recovery::finish_deleting_namespace(client, &Waiter::new(client, timeout, report), report).await?;
 
     let mut namespace = manifests::all_objects()?;
     namespace.retain(|object| object.kind() == "Namespace" && object.name() == keys::NAMESPACE);
@@ -86,7 +93,8 @@ pub(super) async fn set_server_nodes(client: &Client, nodes: String, report: Rep
     objects.retain(|object| matches!(object.kind(), "ConfigMap" | "Deployment"));
     // Apply the settings ConfigMap last, because it tells a later run whether this step is still needed.
     objects.reverse();
-    objects::apply_all(client, &objects, report).await
+    objects::apply_all(client, &objects, report).await?;
+    recovery::save_settings(client, &settings.stored).await
 }
 
 /// Applies all objects, and waits until the servers, the webhooks and the aggregated API work.
@@ -98,7 +106,7 @@ pub(super) async fn install_without_waiting_for_agents(
 ) -> anyhow::Result<()> {
     let settings = Settings::resolve(Some(client), choices).await?;
     let waiter = Waiter::new(client, timeout, report);
-    waiter.until_namespace_is_usable().await?;
+    recovery::finish_deleting_namespace(client, &waiter, report).await?;
 
     // Nothing may point at the servers before they respond. An unavailable APIService, for example, blocks the
     // deletion of every namespace in the cluster.
@@ -107,6 +115,7 @@ pub(super) async fn install_without_waiting_for_agents(
     let (second_stage, first_stage): (Vec<_>, Vec<_>) = wanted.iter().cloned().partition(needs_servers);
 
     objects::apply_all(client, &first_stage, report).await?;
+    recovery::save_settings(client, &settings.stored).await?;
     prune(client, &wanted, report).await?;
     waiter.until_servers_run(&settings).await?;
 

@@ -48,6 +48,11 @@ impl Object {
         self.kind().ends_with("WebhookConfiguration")
     }
 
+    /// Whether this is an admission policy or its binding.
+    pub fn is_admission_policy(&self) -> bool {
+        self.kind().starts_with("ValidatingAdmissionPolicy")
+    }
+
     /// Whether this object makes kube-apiserver send requests to the servers.
     pub fn routes_to_servers(&self) -> bool {
         self.kind() == "APIService" || self.is_webhook_configuration()

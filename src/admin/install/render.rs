@@ -14,7 +14,7 @@ use crate::keys::object;
 /// The first minor version of Kubernetes in which a webhook's `matchConditions` are enabled by default.
 const MATCH_CONDITIONS_SINCE: u32 = 28;
 /// The first minor version of Kubernetes in which ValidatingAdmissionPolicy is enabled by default.
-const ADMISSION_POLICIES_SINCE: u32 = 30;
+pub const ADMISSION_POLICIES_SINCE: u32 = 30;
 
 /// Returns the objects in the order in which to apply them.
 pub fn objects(settings: &Settings) -> anyhow::Result<Vec<Object>> {
@@ -41,9 +41,7 @@ fn is_needed(object: &Object, settings: &Settings) -> bool {
     let servers_run_in_cluster = settings.external.is_none();
 
     match object.kind() {
-        "ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding" => {
-            settings.minor_version >= ADMISSION_POLICIES_SINCE
-        }
+        _ if object.is_admission_policy() => settings.minor_version >= ADMISSION_POLICIES_SINCE,
         "Deployment" | "PodDisruptionBudget" => servers_run_in_cluster,
         "Service" if object.name() == object::TUNNEL_SERVICE => servers_run_in_cluster,
         "DaemonSet" => settings.image.is_some(),

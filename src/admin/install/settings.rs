@@ -6,11 +6,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::api::ListParams;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::choices::{Choices, key};
+use super::recovery::{self, LostSettings};
 use crate::control_plane::node::machines;
 use crate::k8s::describe_error;
 use crate::keys::{self, object};
@@ -34,6 +36,12 @@ pub enum SettingsError {
     UnsupportedVersion(String),
     #[error("Holdfast is not installed yet, so name its image with --image")]
     NotInstalled,
+    #[error(
+        "the ConfigMap {settings} is missing, and there is no copy of it; apply it again with Helm or kustomize, or run \
+         holdfast install with all the flags of the installation, including --tunnel-address {tunnel_address}",
+        settings = object::SETTINGS
+    )]
+    Lost { tunnel_address: String },
     /// A flag or a stored setting has a wrong value.
     #[error("{0}")]
     Invalid(String),
@@ -49,14 +57,24 @@ impl From<kube::Error> for SettingsError {
 pub struct ClusterState {
     /// The data of the settings ConfigMap.
     pub stored: BTreeMap<String, String>,
+    /// If that ConfigMap is lost with no copy, the address that the agents use.
+    pub unrecovered_tunnel_address: Option<String>,
     pub replicas: Option<i32>,
+    /// Whether any node has the cloud label.
+    pub has_cloud_label: bool,
     /// The minor version of Kubernetes.
     pub minor_version: u32,
 }
 
 impl Default for ClusterState {
     fn default() -> Self {
-        Self { stored: BTreeMap::new(), replicas: None, minor_version: ASSUMED_MINOR_VERSION }
+        Self {
+            stored: BTreeMap::new(),
+            unrecovered_tunnel_address: None,
+            replicas: None,
+            has_cloud_label: false,
+            minor_version: ASSUMED_MINOR_VERSION,
+        }
     }
 }
 
@@ -65,15 +83,18 @@ impl ClusterState {
         let config_map =
             Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SETTINGS).await?;
         let deployment = Api::<Deployment>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::SERVER).await?;
-        let version = client.apiserver_version().await?;
+        let minor_version = minor_version(client).await?;
 
-        // Some managed clusters report a minor version such as "30+".
-        let minor_version = match version.minor.trim_end_matches('+').parse() {
-            Ok(minor) if minor >= OLDEST_MINOR_VERSION => minor,
-            _ => return Err(SettingsError::UnsupportedVersion(version.minor)),
+        let cloud_nodes = ListParams::default().labels(&format!("{}=true", keys::node::CLOUD)).limit(1);
+        let has_cloud_label = !Api::<Node>::all(client.clone()).list_metadata(&cloud_nodes).await?.items.is_empty();
+
+        let (mut stored, unrecovered_tunnel_address) = match config_map {
+            Some(config_map) => (config_map.data.unwrap_or_default(), None),
+            None => match recovery::find_lost_settings(client).await? {
+                LostSettings::Recovered(stored) => (stored, None),
+                LostSettings::NoCopy { tunnel_address } => (BTreeMap::new(), tunnel_address),
+            },
         };
-
-        let mut stored = config_map.and_then(|config_map| config_map.data).unwrap_or_default();
         let mut replicas = None;
 
         // The Deployment takes precedence, because it may have been scaled, or applied with kustomize.
@@ -85,7 +106,17 @@ impl ClusterState {
                 stored.insert(key::IMAGE.to_owned(), image);
             }
         }
-        Ok(Self { stored, replicas, minor_version })
+        Ok(Self { stored, unrecovered_tunnel_address, replicas, has_cloud_label, minor_version })
+    }
+}
+
+/// The minor version of Kubernetes. It fails for a version that is too old.
+pub async fn minor_version(client: &Client) -> Result<u32, SettingsError> {
+    let version = client.apiserver_version().await?;
+    // Some managed clusters report a minor version such as "30+".
+    match version.minor.trim_end_matches('+').parse() {
+        Ok(minor) if minor >= OLDEST_MINOR_VERSION => Ok(minor),
+        _ => Err(SettingsError::UnsupportedVersion(version.minor)),
     }
 }
 
@@ -128,8 +159,17 @@ impl Settings {
     }
 
     pub fn merge(cluster: ClusterState, choices: &Choices) -> Result<Self, SettingsError> {
+        if let (Some(tunnel_address), None) = (cluster.unrecovered_tunnel_address, &choices.tunnel_address) {
+            return Err(SettingsError::Lost { tunnel_address });
+        }
+
         let mut stored = cluster.stored;
         choices.merge_into(&mut stored);
+        // An unclassified node must not get a server.
+        let is_placed = [key::SERVER_NODES, key::EXTERNAL].iter().any(|key| stored.contains_key(*key));
+        if cluster.has_cloud_label && !is_placed {
+            stored.insert(key::PINNED.to_owned(), "true".to_owned());
+        }
         let get = |key: &str| stored.get(key).map(String::as_str);
 
         let external = get(key::EXTERNAL).map(|text| Address::parse(text, DEFAULT_EXTERNAL_PORT)).transpose();
@@ -227,6 +267,8 @@ mod tests {
         let respond = move |request: http::Request<Body>| async move {
             let (code, body) = if request.uri().path() == "/version" {
                 (200, json!({"major": "1", "minor": "34"}))
+            } else if request.uri().path() == "/api/v1/nodes" {
+                (200, json!({"metadata": {}, "items": []}))
             } else {
                 (
                     code,

@@ -40,7 +40,7 @@ pub async fn uninstall(client: &Client, timeout: Duration, report: Report<'_>) -
 }
 
 /// Force-deletes Holdfast's pods, except for servers that still have time to shut down by themselves.
-async fn stop_pods(client: &Client) -> kube::Result<Readiness> {
+pub(super) async fn stop_pods(client: &Client) -> kube::Result<Readiness> {
     let pods = Api::<Pod>::namespaced(client.clone(), keys::NAMESPACE);
     let selector = ListParams::default().labels(&format!("{}=holdfast", label::NAME));
 
@@ -59,7 +59,7 @@ async fn stop_pods(client: &Client) -> kube::Result<Readiness> {
     Ok(readiness)
 }
 
-async fn namespace_is_gone(client: &Client) -> kube::Result<Readiness> {
+pub(super) async fn namespace_is_gone(client: &Client) -> kube::Result<Readiness> {
     let namespace = Api::<Namespace>::all(client.clone()).get_opt(keys::NAMESPACE).await?;
 
     Ok(match namespace {

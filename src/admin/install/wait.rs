@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::bail;
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use kube::api::ListParams;
 use kube::{Api, Client};
@@ -63,10 +63,6 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    pub async fn until_namespace_is_usable(&self) -> anyhow::Result<()> {
-        self.until(check_namespace).await
-    }
-
     pub async fn until_servers_run(&self, settings: &Settings) -> anyhow::Result<()> {
         if settings.external.is_none() {
             self.until(check_servers).await?;
@@ -92,16 +88,6 @@ impl<'a> Waiter<'a> {
             (self.report)(&format!("warning: {timeout}"));
         }
     }
-}
-
-/// Nothing can be created in a namespace that an earlier uninstall is still deleting.
-async fn check_namespace(client: &Client) -> kube::Result<Readiness> {
-    let namespace = Api::<Namespace>::all(client.clone()).get_opt(keys::NAMESPACE).await?;
-
-    if namespace.is_some_and(|namespace| namespace.metadata.deletion_timestamp.is_some()) {
-        return Ok(Readiness::WaitingFor(format!("the earlier namespace {} to finish deleting", keys::NAMESPACE)));
-    }
-    Ok(Readiness::Ready)
 }
 
 async fn check_servers(client: &Client) -> kube::Result<Readiness> {

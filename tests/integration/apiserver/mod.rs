@@ -9,6 +9,7 @@ mod autonomy;
 mod certificates;
 mod chart;
 mod commands;
+mod damaged_state;
 mod dialing;
 mod local_api;
 mod machines;

@@ -8,6 +8,7 @@ mod agent;
 mod api;
 mod caller;
 mod daemon_set;
+pub mod doctor;
 mod load;
 pub mod local_api;
 mod node;

@@ -1,25 +1,8 @@
 //! Each check of `holdfast doctor`, by breaking that thing.
 
 use super::{installed, wait_until_healthy};
+use crate::harness::doctor::wait_for_findings;
 use crate::harness::*;
-
-pub fn findings() -> Vec<Value> {
-    // The exit code says how serious the worst finding is.
-    let report = sh("holdfast doctor -o json").exits_with(&[0, 1, 4]);
-    serde_json::from_str(&report.stdout).unwrap_or_else(|error| panic!("{error}: {report:?}"))
-}
-
-/// Waits until one run has every finding, each given as `CHECK STATUS`, a part of its message and a part of its fix.
-#[track_caller]
-fn wait_for_findings(expected: &[(&str, &str, &str)]) {
-    let matches = |finding: &Value, (heading, message, fix): &(&str, &str, &str)| {
-        format!("{} {}", text(&finding["check"]), text(&finding["status"])) == *heading
-            && text(&finding["message"]).contains(message)
-            && finding["cure"].to_string().contains(fix)
-    };
-    let problems = || findings().into_iter().filter(|finding| finding["status"] != "ok").collect::<Vec<_>>();
-    wait_for(problems, |problems| expected.iter().all(|one| problems.iter().any(|finding| matches(finding, one))));
-}
 
 /// Changes an object by a JSON patch, until the result is dropped.
 fn breaking(object: &str, path: &str, value: Value) -> Cleanup {

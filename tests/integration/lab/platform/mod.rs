@@ -28,5 +28,5 @@ fn installed(env: TestEnv) -> TestEnv {
 #[track_caller]
 fn wait_until_healthy() {
     let is_expected = |finding: &Value| finding["status"] == "ok" || finding["check"] == "kubelets";
-    wait_for(doctor::findings, |findings| !findings.is_empty() && findings.iter().all(is_expected));
+    wait_for(crate::harness::doctor::findings, |findings| !findings.is_empty() && findings.iter().all(is_expected));
 }
