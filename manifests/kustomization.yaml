@@ -6,6 +6,7 @@ resources:
   - rbac.yaml
   - gateway-rbac.yaml
   - user-roles.yaml
+  - policies/autonomy.yaml
   - policies/kubelets.yaml
   - policies/server.yaml
   - policies/server-pods.yaml

@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = embed![
     "kustomization.yaml",
     "machines/rbac.yaml",
     "namespace.yaml",
+    "policies/autonomy.yaml",
     "policies/kubelets.yaml",
     "policies/revoked.yaml",
     "policies/server-pods.yaml",

@@ -47,12 +47,12 @@ pub struct Options {
 
     /// The lifetime of Holdfast's own CA, which is renewed after two thirds of this time
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_CA_LIFETIME")]
-    #[arg(default_value = "87600h", value_parser = parse_lifetime)]
+    #[arg(default_value = "87600h", value_parser = parse::Strict(parse_lifetime))]
     pub(super) ca_lifetime: SignedDuration,
 
     /// The lifetime of this replica's certificate, which is renewed after two thirds of this time
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_CERTIFICATE_LIFETIME")]
-    #[arg(default_value = "2160h", value_parser = parse_lifetime)]
+    #[arg(default_value = "2160h", value_parser = parse::Strict(parse_lifetime))]
     pub(super) certificate_lifetime: SignedDuration,
 
     /// The most image pulls that upgrades may run at a time, across all nodes and DaemonSets
@@ -61,11 +61,12 @@ pub struct Options {
 
     /// How long after releasing its NodePorts, such as by deletion, a Service can get them back; 0 turns this off
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_NODE_PORT_MEMORY")]
-    #[arg(default_value = "10m", value_parser = parse::parse_duration)]
+    #[arg(default_value = "10m", value_parser = parse::Strict(parse::parse_duration))]
     pub(super) node_port_memory: Duration,
 
     /// How long to keep serving after SIGTERM, so that the cluster has time to send requests to other replicas
-    #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN", default_value = "5s", value_parser = parse::parse_duration)]
+    #[arg(long, value_name = "DURATION", env = "HOLDFAST_DRAIN")]
+    #[arg(default_value = "5s", value_parser = parse::Strict(parse::parse_duration))]
     pub(super) drain: Duration,
 
     /// Export the metric holdfast_tunnel_node_connected, which has one series for each edge node

@@ -18,6 +18,24 @@ fn unreadable_duration_warns_and_protects_and_drain_still_works() {
 }
 
 #[test]
+fn new_duration_with_a_split_number_is_rejected_and_a_stored_one_stays() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let key = "node.openyurt.io/autonomy-duration";
+    let annotate = |value: &str| env.sh(format!("kubectl annotate --overwrite node {node} {key}='{value}'"));
+    annotate("1 5m").fails_with("white space between two digits");
+    annotate("1d 12h").ok();
+
+    // The policy does not apply to the status subresource.
+    let stored = json!({"metadata": {"annotations": {key: "1 5m"}}});
+    env.sh(format!("kubectl patch node {node} --subresource=status -p '{stored}'")).ok();
+    env.sh(format!("kubectl annotate node {node} example.com/note=1; kubectl annotate node {node} example.com/note-"))
+        .ok();
+    create_pod(&env, "till", &node.0, json!([]));
+    wait_for_toleration(&env, "till", Some(900));
+}
+
+#[test]
 fn protection_holds_with_the_servers_down_and_cloud_nodes_evict_as_before() {
     let env = TestEnv::exclusive();
     let node = &env.nodes[0];

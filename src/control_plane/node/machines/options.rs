@@ -26,15 +26,15 @@ pub struct Options {
     pub(super) machine_dry_run: bool,
     /// Time between two polls of the provider
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_MACHINE_INTERVAL")]
-    #[arg(default_value = "30s", value_parser = parse::parse_duration)]
+    #[arg(default_value = "30s", value_parser = parse::Strict(parse::parse_duration))]
     pub(super) machine_interval: Duration,
     /// How long a machine must be gone before its Node is deleted
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_MACHINE_CONFIRM")]
-    #[arg(default_value = "2m", value_parser = parse::parse_duration)]
+    #[arg(default_value = "2m", value_parser = parse::Strict(parse::parse_duration))]
     pub(super) machine_confirm: Duration,
     /// Ignore Nodes that are younger than this, because the provider may not list their machines yet
     #[arg(long, value_name = "DURATION", env = "HOLDFAST_MACHINE_MIN_AGE")]
-    #[arg(default_value = "10m", value_parser = parse::parse_duration)]
+    #[arg(default_value = "10m", value_parser = parse::Strict(parse::parse_duration))]
     pub(super) machine_min_age: Duration,
     /// Delete no Node while more than this many machines seem gone, counting those deleted in the last ten minutes
     #[arg(long, value_name = "COUNT", env = "HOLDFAST_MACHINE_MAX_GONE", default_value_t = 3)]
