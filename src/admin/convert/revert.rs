@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::DeleteParams;
@@ -16,10 +17,11 @@ use super::node_job::{self, JobRunner, NodeJob, NodeJobError};
 use super::revert_plan::{RevertPlan, RevertTask};
 use super::selection::{NodeSelection, join};
 use super::{Observer, POLL_INTERVAL, RunOptions, cache, lock, pods_on_node, record};
-use crate::admin::install;
-use crate::admin::install::settings::Settings;
+use crate::admin::install::settings::{Settings, SettingsError};
+use crate::admin::install::{self, Choices};
 use crate::control_plane::node::{autonomy, kubelet_port};
 use crate::edge::node_setup::WorkingMode;
+use crate::k8s::ignore_not_found;
 use crate::keys::node::CONVERTED;
 use crate::keys::{NAMESPACE, STATE_DIR};
 
@@ -44,15 +46,22 @@ impl Reversion {
         let report = |line: &str| observer.cluster_step(line);
         let result = lock::with_lock(&self.client, self.options.timeout, &report, self.execute(observer)).await;
 
-        // After an uninstall, this run created the namespace just for the lock and the Jobs. It stays only if someone
-        // has installed Holdfast in the meantime.
-        if !namespace_existed {
-            let is_installed = matches!(Settings::installed(&self.client).await, Ok(Some(_)));
-            if !is_installed {
-                namespaces.delete(NAMESPACE, &DeleteParams::default()).await?;
-            }
+        if namespace_existed {
+            return result;
         }
+        let removed = self.remove_namespace_unless_installed().await;
         result
+            .and(removed.with_context(|| format!("the namespace {NAMESPACE}, which this run created, was not removed")))
+    }
+
+    /// After an uninstall, a run creates the namespace just for the lock and the Jobs. But someone may have installed
+    /// Holdfast in the meantime.
+    async fn remove_namespace_unless_installed(&self) -> anyhow::Result<()> {
+        if installed_settings(&self.client).await?.is_none() {
+            let namespaces = Api::<Namespace>::all(self.client.clone());
+            ignore_not_found(namespaces.delete(NAMESPACE, &DeleteParams::default()).await)?;
+        }
+        Ok(())
     }
 
     async fn execute(&self, observer: &dyn Observer) -> anyhow::Result<()> {
@@ -62,7 +71,7 @@ impl Reversion {
         let plan = self.plan().await?;
 
         // A failed read must stop the run. Otherwise the servers could be left selecting a label that no node has.
-        let installed = Settings::installed(client).await?;
+        let installed = installed_settings(client).await?;
         let servers_select_cloud_label = installed.as_ref().is_some_and(|settings| settings.pinned);
         if servers_select_cloud_label && let Some(names) = &plan.server_nodes {
             install::set_server_nodes(client, join(names, ","), &|line| observer.cluster_step(line)).await?;
@@ -154,5 +163,79 @@ impl Reversion {
             sleep(POLL_INTERVAL).await;
         }
         Ok(())
+    }
+}
+
+/// Returns `None` only if Holdfast is certainly not installed. Settings that are unreadable or invalid are an error.
+async fn installed_settings(client: &Client) -> Result<Option<Settings>, SettingsError> {
+    match Settings::resolve(Some(client), &Choices::default()).await {
+        Ok(settings) => Ok(Some(settings)),
+        Err(SettingsError::NotInstalled) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use kube::client::Body;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::keys::object::SETTINGS;
+
+    struct Silent;
+
+    impl Observer for Silent {
+        fn cluster_step(&self, _: &str) {}
+        fn node_step(&self, _: &str, _: &str) {}
+        fn node_finished(&self, _: &str, _: Result<&str, &NodeJobError>) {}
+    }
+
+    fn failure(code: u16, reason: &str) -> (u16, Value) {
+        (code, json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason}))
+    }
+
+    /// Runs a revert that finds no namespace and then fails. A read of the settings gets the response `settings`.
+    async fn deletes_the_namespace(settings: (u16, Value)) -> bool {
+        let was_deleted = Arc::new(AtomicBool::new(false));
+        let deleted = was_deleted.clone();
+        let respond = move |request: http::Request<Body>| {
+            let path = request.uri().path();
+            let (code, body) = match request.method().as_str() {
+                "GET" if path == "/version" => (200, json!({"major": "1", "minor": "34"})),
+                "GET" if path.ends_with(SETTINGS) => settings.clone(),
+                "DELETE" if path.ends_with(NAMESPACE) => {
+                    deleted.store(true, Ordering::Relaxed);
+                    (200, json!({"kind": "Status", "status": "Success"}))
+                }
+                "GET" => failure(404, "NotFound"),
+                _ => failure(403, "Forbidden"),
+            };
+            let response = http::Response::builder().status(code).body(Body::from(body.to_string().into_bytes()));
+            std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+        };
+
+        let reversion = Reversion {
+            client: Client::new(tower::service_fn(respond), "default"),
+            nodes: NodeSelection::default(),
+            options: RunOptions { job_image: None, parallel: 1, timeout: Duration::from_secs(1) },
+        };
+        reversion.run(&Silent).await.unwrap_err();
+        was_deleted.load(Ordering::Relaxed)
+    }
+
+    #[tokio::test]
+    async fn namespace_is_deleted_only_if_holdfast_is_certainly_not_installed() {
+        let stored =
+            |data: Value| (200, json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {}, "data": data}));
+
+        assert!(deletes_the_namespace(failure(404, "NotFound")).await);
+        assert!(!deletes_the_namespace(stored(json!({"image": "holdfast"}))).await, "installed");
+        assert!(!deletes_the_namespace(failure(500, "InternalError")).await, "unreadable");
+        assert!(!deletes_the_namespace(stored(json!({"image": "holdfast", "allow-ports": "x"}))).await, "invalid");
     }
 }
