@@ -6,6 +6,7 @@
 use aws_lc_rs::digest::{SHA256, digest};
 
 pub const PODS: &str = "pods";
+pub const NODES: &str = "nodes";
 pub const SERVICES: &str = "services";
 pub const PERSISTENT_VOLUME_CLAIMS: &str = "persistentvolumeclaims";
 pub const PERSISTENT_VOLUMES: &str = "persistentvolumes";
@@ -39,7 +40,7 @@ impl Resource {
 /// What a kubelet reads in order to start pods.
 pub static RESOURCES: [Resource; 11] = [
     Resource::new(PODS, "v1", "Pod", Retention::UntilDeleted),
-    Resource::new("nodes", "v1", "Node", Retention::UntilDeleted),
+    Resource::new(NODES, "v1", "Node", Retention::UntilDeleted),
     Resource::new(SERVICES, "v1", "Service", Retention::UntilDeleted),
     Resource::new("runtimeclasses", "node.k8s.io/v1", "RuntimeClass", Retention::UntilDeleted),
     Resource::new("csidrivers", "storage.k8s.io/v1", "CSIDriver", Retention::UntilDeleted),

@@ -15,6 +15,8 @@
 //! The store distinguishes "there is no such object" from "nothing is known". A kubelet acts on an empty list or a 404,
 //! for example by stopping pods, so a damaged or unwritten collection must never read as an empty one.
 //!
+//! An object that does not fit in the size limit is dropped, together with any older copy of it.
+//!
 //! | File | Purpose |
 //! |---|---|
 //! | `mod.rs` | The index in memory, and changes to it |
@@ -45,7 +47,7 @@ use tokio::sync::Notify;
 use tracing::warn;
 
 use self::entry::Entry;
-use self::key::{CacheKey, SERVICES};
+use self::key::{CacheKey, NODES, PODS, SERVICES};
 use self::metrics::FAULTS;
 
 /// The least disk space that a file uses.
@@ -103,11 +105,13 @@ struct Collection {
     /// Set once this process has listed the collection, so that a watch can keep it current. Each watch holds a clone.
     watch_guard: Option<WatchGuard>,
     last_replaced: Instant,
+    /// The size of the smallest object that did not fit since the collection was last replaced.
+    smallest_rejected: Option<usize>,
 }
 
 impl Collection {
     fn new(objects: BTreeMap<String, ObjectRecord>) -> Self {
-        Self { objects, watch_guard: None, last_replaced: Instant::now() }
+        Self { objects, watch_guard: None, last_replaced: Instant::now(), smallest_rejected: None }
     }
 
     fn size(&self) -> usize {
@@ -151,6 +155,7 @@ impl Store {
         let is_new = !index.collections.contains_key(key);
         let collection = index.collections.entry(key.clone()).or_insert_with(|| Collection::new(BTreeMap::new()));
         collection.last_replaced = Instant::now();
+        collection.smallest_rejected = None;
         if origin == Origin::List {
             collection.watch_guard.get_or_insert_default();
             // A list is authoritative even if etcd was restored to an earlier version.
@@ -201,7 +206,12 @@ impl Store {
 
     /// Registers a watch. Returns `None` if the collection may have missed changes, so that it must be listed first.
     pub fn start_watch(&self, key: &CacheKey) -> Option<WatchGuard> {
-        self.index.lock().collections.get(key)?.watch_guard.clone()
+        let index = self.index.lock();
+        let collection = index.collections.get(key)?;
+
+        // Only a list sends an object again that has not changed.
+        let has_room_again = collection.smallest_rejected.is_some_and(|size| index.size + size <= self.size_limit(key));
+        if has_room_again { None } else { collection.watch_guard.clone() }
     }
 
     /// Lists every collection with the time of its last use.
@@ -213,53 +223,76 @@ impl Store {
 
     fn insert_entry(&self, index: &mut Index, key: &CacheKey, entry: Entry) {
         let Some(collection) = index.collections.get_mut(key) else { return };
-        let old_size = collection.objects.get(&entry.file_name).map_or(0, |record| record.size);
+        let mut old_size = 0;
+        if let Some(record) = collection.objects.get_mut(&entry.file_name) {
+            if entry.resource_version < record.resource_version {
+                return;
+            }
+            record.resource_version = entry.resource_version;
+            if record.fingerprint.as_ref() == Some(&entry.fingerprint) {
+                return;
+            }
+            old_size = record.size;
+        }
+
         let new_size = entry.content.len().max(BLOCK_SIZE);
         let new_total = index.size - old_size + new_size;
         if new_size > old_size && new_total > self.size_limit(key) {
-            self.reject_oversized(index, key, entry.file_name);
+            self.reject_oversized(index, key, entry, new_size);
             return;
         }
 
-        let record = collection.objects.entry(entry.file_name).or_default();
-        if entry.resource_version < record.resource_version {
-            return;
-        }
-        record.resource_version = entry.resource_version;
-        if record.fingerprint.as_ref() == Some(&entry.fingerprint) {
-            return;
-        }
-
-        record.fingerprint = Some(entry.fingerprint);
-        record.size = new_size;
-        record.unsaved = Some(entry.content.into());
+        let record = ObjectRecord {
+            fingerprint: Some(entry.fingerprint),
+            resource_version: entry.resource_version,
+            size: new_size,
+            unsaved: Some(entry.content.into()),
+        };
+        collection.objects.insert(entry.file_name, record);
         index.size = new_total;
         self.mark_dirty(index, key);
     }
 
     /// The size that the whole store may reach by adding to this collection.
     fn size_limit(&self, key: &CacheKey) -> usize {
-        // A cluster can have any number of Services, and they must leave room for this node's pods.
-        if key.plural() == SERVICES { self.max_size / 2 } else { self.max_size }
+        match key.plural() {
+            PODS | NODES => self.max_size,
+            // A cluster can have any number of Services, and they must leave room for this node's pods.
+            SERVICES => self.max_size / 2,
+            // The rest leave room for the status of pods to grow, so that a full store does not lose a running pod.
+            _ => self.max_size - self.max_size / 16,
+        }
     }
 
-    fn reject_oversized(&self, index: &mut Index, key: &CacheKey, file_name: String) {
+    fn reject_oversized(&self, index: &mut Index, key: &CacheKey, entry: Entry, size: usize) {
         FAULTS.with_label_values(&["too_large"]).inc();
         if !index.has_reported_full {
             index.has_reported_full = true;
             let limit = self.size_limit(key);
             warn!(
                 key = key.0,
-                limit, "the cache is full and stores no more objects; see holdfast convert --cache-size"
+                limit, "the cache is full and drops the objects that do not fit; see holdfast convert --cache-size"
             );
         }
 
+        let Some(collection) = index.collections.get_mut(key) else { return };
+        collection.smallest_rejected = Some(collection.smallest_rejected.map_or(size, |smallest| smallest.min(size)));
+
+        // After an offline reboot, an older copy would undo a change that the kubelet has already applied.
+        let older_copy = collection.objects.remove(&entry.file_name);
+        index.size -= older_copy.as_ref().map_or(0, |record| record.size);
+
         // An empty placeholder file makes the collection read as unknown, where it would otherwise read as empty.
-        if let Some(collection) = index.collections.get_mut(key)
-            && collection.objects.is_empty()
-        {
-            let placeholder = ObjectRecord { unsaved: Some([].into()), ..Default::default() };
-            collection.objects.insert(file_name, placeholder);
+        let needs_placeholder = collection.objects.is_empty();
+        if needs_placeholder {
+            let placeholder = ObjectRecord {
+                resource_version: entry.resource_version,
+                unsaved: Some([].into()),
+                ..Default::default()
+            };
+            collection.objects.insert(entry.file_name, placeholder);
+        }
+        if needs_placeholder || older_copy.is_some() {
             self.mark_dirty(index, key);
         }
     }

@@ -142,3 +142,57 @@ fn object_that_is_too_large_or_cannot_be_written_is_unknown_rather_than_absent()
     store.flush().unwrap();
     assert_eq!(after_restart(directory.path(), &small).unwrap().len(), 1);
 }
+
+#[test]
+fn older_copy_is_dropped_when_an_update_does_not_fit() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path().into(), 20_000);
+    let (secret, pods) = (key("secrets", "key"), key("pods", ""));
+    let small = |name, version| object(name, version, json!("old"));
+    let large = |name, version| object(name, version, json!("x".repeat(20_000)));
+    store.replace(&secret, [small("key", 1)], Origin::SingleObject);
+    store.replace(&pods, [small("a", 1), small("b", 5)], Origin::List);
+    store.flush().unwrap();
+
+    store.replace(&secret, [large("key", 2)], Origin::SingleObject);
+    store.put(&pods, large("a", 2));
+    // Responses that arrive late change nothing.
+    store.replace(&secret, [small("key", 1)], Origin::SingleObject);
+    store.put(&pods, large("b", 4));
+    assert!(store.read(&secret).is_none());
+
+    store.flush().unwrap();
+    assert_eq!(after_restart(directory.path(), &secret), None);
+    assert_eq!(after_restart(directory.path(), &pods), Some(vec![small("b", 5)]));
+}
+
+#[test]
+fn object_that_did_not_fit_is_listed_again_once_there_is_room() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path().into(), 20_000);
+    let list = |name| store.replace(&key("secrets", name), [object(name, 1, json!("x".repeat(12_000)))], Origin::List);
+    let second = key("secrets", "second");
+    list("first");
+    list("second");
+    assert!(store.start_watch(&second).is_some(), "another list would not fit either");
+
+    store.remove_collection(&key("secrets", "first"));
+    assert!(store.start_watch(&second).is_none());
+    list("second");
+    assert!(store.start_watch(&second).is_some() && store.read(&second).is_some());
+}
+
+#[test]
+fn pod_can_still_grow_in_a_store_that_secrets_have_filled() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path().into(), LARGE_LIMIT);
+    let pods = key("pods", "");
+    store.replace(&pods, [object("till", 1, json!({}))], Origin::List);
+    for number in 0..300 {
+        store.replace(&key("secrets", &number.to_string()), [object("key", 1, json!({}))], Origin::List);
+    }
+
+    let grown = object("till", 2, json!("x".repeat(9000)));
+    store.put(&pods, grown.clone());
+    assert_eq!(store.read(&pods).unwrap().objects, [grown.to_string().into_bytes()]);
+}
