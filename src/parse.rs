@@ -95,6 +95,22 @@ pub fn node_names(text: &str) -> Result<Vec<String>, String> {
     split_list(text).map(node_name).collect()
 }
 
+/// Separates `http://ann:secret@proxy:3128` into `http://proxy:3128`, which may be shown, and `ann:secret`.
+///
+/// It splits at the last `@`. A URL parser would take part of a password with an unescaped `@` or `/` for the host.
+pub fn split_credentials(url: &str) -> (String, Option<&str>) {
+    let scheme_length = match url.split_once("://") {
+        Some((scheme, _)) if !scheme.contains([':', '@']) => scheme.len() + "://".len(),
+        _ => 0,
+    };
+    let (scheme, rest) = url.split_at(scheme_length);
+
+    match rest.rsplit_once('@') {
+        Some((credentials, location)) => (format!("{scheme}{location}"), Some(credentials)),
+        None => (url.to_owned(), None),
+    }
+}
+
 /// Splits a list whose items are separated by commas or white space.
 pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
@@ -203,6 +219,21 @@ mod tests {
 
         assert!(parse(ValueSource::CommandLine).unwrap_err().to_string().contains("between two digits"));
         assert_eq!(parse(ValueSource::EnvVariable).unwrap(), Duration::from_mins(15));
+    }
+
+    #[test]
+    fn no_part_of_any_password_stays_in_a_url() {
+        let mut random = fastrand::Rng::with_seed(12);
+        for _ in 0..2000 {
+            let pieces =
+                (0..random.usize(..6)).map(|_| random.choice(["x", "7", "@", ":", "/", "://", "#", "%40", "é"]));
+            let credentials = format!("ann:p{}", pieces.flatten().collect::<String>());
+            let scheme = random.choice(["", "http://", "socks5://"]).unwrap();
+
+            let url = format!("{scheme}{credentials}@proxy:3128/");
+            assert_eq!(split_credentials(&url), (format!("{scheme}proxy:3128/"), Some(credentials.as_str())), "{url}");
+        }
+        assert_eq!(split_credentials("http://[::1]:3128"), ("http://[::1]:3128".into(), None));
     }
 
     #[test]

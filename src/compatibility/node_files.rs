@@ -10,7 +10,7 @@ use crate::edge::agent::pods::Pods;
 use crate::edge::agent::{self, inhibit};
 use crate::edge::kubelet_proxy::request_info::RequestInfo;
 use crate::edge::node_setup::kubeconfig::Kubeconfig;
-use crate::edge::node_setup::{CacheSetup, change, files, manifests};
+use crate::edge::node_setup::{CacheOptions, CacheSetup, change, files, manifests};
 use crate::edge::store::key::CacheKey;
 use crate::edge::store::{Origin, Store};
 use crate::pki::{TlsFiles, tls};
@@ -109,8 +109,11 @@ pub async fn kubelet_kubeconfig_and_static_pods_are_recognized(fixtures: &Fixtur
     let switched = original.through_cache(&manifests::serving_certificate_path()).unwrap();
     assert_eq!(switched, fixtures.text("node/kubernetes/kubelet.conf"));
 
-    // Under another file name, an upgrade would leave the old static pod running beside the new one.
     let cache_setup: CacheSetup = fixtures.parse("node/cache/proven.json");
+    let wanted = CacheOptions::default().setup(Some(&cache_setup), &cache_setup.image).unwrap();
+    assert_ne!(wanted, cache_setup, "convert would leave a proxy's password in this manifest");
+
+    // Under another file name, an upgrade would leave the old static pod running beside the new one.
     let manifest = |path: &Path| fixtures.json(&format!("node/kubernetes/manifests/{}", file_name(path)));
     assert_eq!(manifest(&manifests::guard_path(&cache_setup))["spec"]["containers"][0]["name"], "guard");
 

@@ -25,7 +25,9 @@ impl Address {
     pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
         let text = text.trim();
         let invalid = |cause: &str| {
-            format!("{text:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}")
+            let (shown, credentials) = crate::parse::split_credentials(text);
+            let cause = if credentials.is_some() { "must have no user name or password" } else { cause };
+            format!("{shown:?} {cause}; use HOST or HOST:PORT, such as holdfast.example.com:{default_port}")
         };
 
         if text.contains("://") {
@@ -108,5 +110,11 @@ mod tests {
         for (text, cause) in cases {
             assert!(text.parse::<Address>().unwrap_err().contains(cause), "{text}");
         }
+    }
+
+    #[test]
+    fn error_quotes_no_password() {
+        let error = "ann:secret@proxy:3128".parse::<Address>().unwrap_err();
+        assert!(error.starts_with(r#""proxy:3128" must have no user name or password"#), "{error}");
     }
 }

@@ -4,12 +4,16 @@
 //! - [`accept`] is the accept loop of a listener.
 //! - `socket` wraps a TCP, TLS or Unix connection in one type, [`Socket`].
 //! - [`connect`] speaks HTTP `CONNECT` on a [`Socket`], as a client and as a proxy.
+//! - [`proxy`] reads the HTTP proxy from the environment.
+//! - [`loopback`] is an HTTP client for ports on this machine.
 //! - [`mod@relay`] copies data between two connections.
 //! - [`thread`] owns the thread on which a server or a gateway does that copying.
 
 pub mod accept;
 mod address;
 pub mod connect;
+pub mod loopback;
+pub mod proxy;
 pub mod relay;
 mod socket;
 pub mod thread;

@@ -1,16 +1,20 @@
 //! Builds the manifest of a [`NodeJob`]. It makes no API calls.
 //!
 //! Each kind of Job mounts only what it needs. Only the Jobs that change the kubelet get the host's root directory.
+//!
+//! A proxy URL with a password is never copied into a Job. The Job reads it from a Secret.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{EnvVar, PodSpec};
 use serde_json::{Value, json};
 
 use super::node_job::NodeJob;
 use crate::edge::node_setup::{CacheSetup, HOST_ROOT, WorkingMode};
 use crate::keys::{self, label, object};
+use crate::parse::split_credentials;
 
 /// The value of the component label on the Jobs and their pods.
 pub const COMPONENT: &str = "node-servant";
@@ -20,6 +24,15 @@ pub const COMPONENT: &str = "node-servant";
 const DEADLINE_MARGIN: Duration = Duration::from_secs(60);
 const FINISHED_JOB_TTL: Duration = Duration::from_secs(3600);
 
+/// The Secret with the values of [`Manifest::secret_data`].
+pub const PROXY_SECRET: &str = "holdfast-node-setup";
+
+pub struct Manifest {
+    pub job: Value,
+    /// The environment variables that the Job expects in [`PROXY_SECRET`].
+    pub secret_data: BTreeMap<String, String>,
+}
+
 struct Volume {
     source: Value,
     mount_path: &'static str,
@@ -27,7 +40,7 @@ struct Volume {
 
 /// `agent_pod` is the pod template of the agents, if they are installed. The Job copies its environment and pull
 /// secrets, so that it checks the node with the settings that the agent will have.
-pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod: Option<&PodSpec>) -> Value {
+pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod: Option<&PodSpec>) -> Manifest {
     let mut volumes = Vec::new();
     let mut mounts = Vec::new();
     for (index, Volume { mut source, mount_path }) in volumes_for(job).into_iter().enumerate() {
@@ -38,8 +51,9 @@ pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod
     }
 
     let agent = agent_pod.and_then(|pod| pod.containers.first());
+    let mut secret_data = BTreeMap::new();
     let env = match agent.and_then(|agent| agent.env.as_ref()) {
-        Some(env) => json!(env),
+        Some(env) => env.iter().filter_map(|variable| copy_variable(variable, job, &mut secret_data)).collect(),
         None => json!([{"name": "NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}]),
     };
     let added_capabilities = job.restarts_kubelet().then_some(["SYS_CHROOT"]);
@@ -76,7 +90,7 @@ pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod
     // The Job's name becomes a label value, which is limited to 63 characters.
     let short_node_name = format!("{node:.30}").replace('.', "-");
     let labels = label::for_component(COMPONENT);
-    json!({
+    let job = json!({
         "metadata": {"generateName": format!("node-servant-{short_node_name}-"), "labels": labels},
         "spec": {
             "backoffLimit": 0,
@@ -84,7 +98,29 @@ pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod
             "ttlSecondsAfterFinished": FINISHED_JOB_TTL.as_secs(),
             "template": {"metadata": {"labels": labels}, "spec": pod},
         },
-    })
+    });
+    Manifest { job, secret_data }
+}
+
+/// Copies one of the agent's variables. A proxy URL with a password goes to `secret_data`, or is left out if this Job
+/// does not need it.
+fn copy_variable(variable: &EnvVar, job: NodeJob, secret_data: &mut BTreeMap<String, String>) -> Option<Value> {
+    let name = &variable.name;
+    let value = variable.value.as_deref().unwrap_or_default();
+
+    // A password that is written as `$(NAME)` comes from another variable, and would not be expanded in a Secret.
+    let is_literal = |credentials: &str| !credentials.replace("$$", "").contains("$(");
+    let has_password = name.to_lowercase().ends_with("_proxy") && split_credentials(value).1.is_some_and(is_literal);
+    if !has_password {
+        return Some(json!(variable));
+    }
+    if !job.needs_http_proxy() {
+        return None;
+    }
+
+    // In a pod's `value`, Kubernetes reads `$$` as `$`.
+    secret_data.insert(name.clone(), value.replace("$$", "$"));
+    Some(json!({"name": name, "valueFrom": {"secretKeyRef": {"name": PROXY_SECRET, "key": name}}}))
 }
 
 fn arguments_for(job: NodeJob, image: &str) -> Vec<String> {
@@ -118,5 +154,32 @@ fn volumes_for(job: NodeJob) -> Vec<Volume> {
         NodeJob::Prepare(WorkingMode::Edge) => vec![state_directory, connection],
         NodeJob::CleanUp => vec![state_directory],
         NodeJob::InstallCache(_) | NodeJob::RemoveCache(_) => vec![host_root],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn proxy_password_is_in_no_job() {
+        let env = json!([
+            {"name": "HTTPS_PROXY", "value": "http://ann:hunter$$2@proxy:3128"},
+            {"name": "http_proxy", "value": "http://ann:$(PASSWORD)@proxy:3128"},
+        ]);
+        let agent: PodSpec = serde_json::from_value(json!({"containers": [{"name": "agent", "env": env}]})).unwrap();
+
+        for (job, in_secret) in [
+            (NodeJob::Prepare(WorkingMode::Edge), Some("http://ann:hunter$2@proxy:3128")),
+            (NodeJob::Prepare(WorkingMode::Cloud), None),
+            (NodeJob::CleanUp, None),
+        ] {
+            let Manifest { job, secret_data } = build("shop-17", job, "holdfast", Duration::ZERO, Some(&agent));
+            let job = job.to_string();
+
+            assert!(!job.contains("hunter") && job.contains("$(PASSWORD)"), "{job}");
+            assert_eq!(secret_data.get("HTTPS_PROXY").map(String::as_str), in_secret);
+            assert_eq!(job.contains(PROXY_SECRET), in_secret.is_some(), "{job}");
+        }
     }
 }

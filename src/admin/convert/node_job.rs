@@ -3,17 +3,19 @@
 //! [`JobRunner`] creates the Job, polls its pod until it ends, and deletes both. The pod's termination message becomes
 //! the error that the operator sees.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, Node, Pod};
-use kube::api::{DeleteParams, ListParams, PostParams};
-use kube::{Api, Client, ResourceExt};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Node, Pod, Secret};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::POLL_INTERVAL;
-use super::job_manifest::{self, COMPONENT};
+use super::job_manifest::{self, COMPONENT, PROXY_SECRET};
 use crate::edge::node_setup::{CacheSetup, WorkingMode};
 use crate::k8s::{NodeInfo, PodInfo, describe_error, ignore_not_found};
 use crate::keys::{NAMESPACE, label, object};
@@ -34,6 +36,11 @@ pub enum NodeJob<'a> {
 impl NodeJob<'_> {
     pub fn restarts_kubelet(self) -> bool {
         matches!(self, Self::InstallCache(_) | Self::RemoveCache(_))
+    }
+
+    /// Whether the Job dials through the agents' HTTP proxy, or passes it on to the kubelet proxy.
+    pub fn needs_http_proxy(self) -> bool {
+        matches!(self, Self::Prepare(WorkingMode::Edge) | Self::InstallCache(_))
     }
 }
 
@@ -63,9 +70,14 @@ pub struct JobRunner<'a> {
 impl JobRunner<'_> {
     pub async fn run(&self, node: &str, job: NodeJob<'_>) -> Result<(), NodeJobError> {
         let agents = Api::<DaemonSet>::namespaced(self.client.clone(), NAMESPACE).get_opt(object::AGENT).await?;
-        let agent_pod = agents.and_then(|agents| agents.spec?.template.spec);
-        let manifest = job_manifest::build(node, job, &self.image, self.timeout, agent_pod.as_ref());
-        let manifest: Job = serde_json::from_value(manifest).map_err(kube::Error::SerdeError)?;
+        let agent_pod = agents.as_ref().and_then(|agents| agents.spec.as_ref()?.template.spec.as_ref());
+        let manifest = job_manifest::build(node, job, &self.image, self.timeout, agent_pod);
+        if let Some(agents) = &agents
+            && !manifest.secret_data.is_empty()
+        {
+            self.apply_proxy_secret(agents, &manifest.secret_data).await?;
+        }
+        let manifest: Job = serde_json::from_value(manifest.job).map_err(kube::Error::SerdeError)?;
 
         let jobs = Api::<Job>::namespaced(self.client.clone(), NAMESPACE);
         let job_name = jobs.create(&PostParams::default(), &manifest).await?.name_any();
@@ -77,6 +89,17 @@ impl JobRunner<'_> {
         ignore_not_found(jobs.delete(&job_name, &DeleteParams::background()).await)?;
         force_delete_pods(self.client, &pod_selector).await?;
         outcome
+    }
+
+    /// All Jobs share this Secret. It belongs to the agents' DaemonSet, whose values it holds, and is deleted with it.
+    async fn apply_proxy_secret(&self, agents: &DaemonSet, data: &BTreeMap<String, String>) -> kube::Result<()> {
+        let labels = label::for_component(COMPONENT);
+        let metadata = json!({"name": PROXY_SECRET, "labels": labels, "ownerReferences": [agents.owner_ref(&())]});
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
+
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), NAMESPACE);
+        secrets.patch(PROXY_SECRET, &PatchParams::apply(COMPONENT).force(), &Patch::Apply(secret)).await?;
+        Ok(())
     }
 
     async fn wait_for_pod(

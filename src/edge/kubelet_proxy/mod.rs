@@ -50,6 +50,9 @@ use crate::web::probes::{self, Health};
 pub const PORT: u16 = 10269;
 /// The loopback port for `/metrics` and `/healthz`.
 pub const METRICS_PORT: u16 = 10270;
+/// The file in `--tls-dir` with `USER:PASSWORD` for the proxy in `HTTPS_PROXY`. They are kept out of that variable,
+/// because a static pod's environment shows in its mirror pod.
+pub const PROXY_CREDENTIALS_FILE: &str = "proxy-credentials";
 const MEBIBYTE: usize = 1 << 20;
 
 /// The flags of `holdfast cache`. Static pod manifests on nodes contain them.
@@ -90,8 +93,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     let metrics_socket = bind_loopback(options.metrics_port).await?.into_std()?;
 
     let acceptor = listener::tls_acceptor(&options.tls_dir)?;
-    let ca_file = options.tls_dir.join("ca.crt");
-    let upstream = Arc::new(Upstream::new(options.server, options.server_name, ca_file)?);
+    let upstream = Arc::new(Upstream::new(options.server, options.server_name, options.tls_dir)?);
     let store = Arc::new(Store::open(options.objects_dir, usize::from(options.max_size) * MEBIBYTE));
     let proxy = Proxy { store: store.clone(), upstream: upstream.clone() };
     let listener = Arc::new(Listener { acceptor, kubelet_certificates: options.kubelet_certificate, proxy });

@@ -20,10 +20,12 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::PROXY_CREDENTIALS_FILE;
 use super::metrics::ONLINE;
 use super::response::Body;
 use crate::k8s::Backoff;
 use crate::net::Address;
+use crate::net::proxy::HttpProxy;
 use crate::pki::{Roots, TlsFiles, read_file, tls};
 use crate::tunnel::transport::dial;
 
@@ -56,7 +58,8 @@ pub struct Upstream {
     server: Uri,
     /// The name in kube-apiserver's certificate, if it is not the URL's host.
     server_name: Option<String>,
-    ca_file: PathBuf,
+    /// Holds kube-apiserver's `ca.crt`, and the credentials for the HTTP proxy. Both are read for each connection.
+    tls_dir: PathBuf,
     pool: Mutex<Pool>,
     /// Why kube-apiserver is unreachable, or `None` while it is reachable.
     outage: watch::Sender<Option<String>>,
@@ -88,12 +91,12 @@ impl PooledConnection {
 
 impl Upstream {
     /// Creates a client, which assumes that kube-apiserver is reachable until [`Self::monitor`] finds otherwise.
-    pub fn new(server: Uri, server_name: Option<String>, ca_file: PathBuf) -> anyhow::Result<Self> {
+    pub fn new(server: Uri, server_name: Option<String>, tls_dir: PathBuf) -> anyhow::Result<Self> {
         ensure!(server.scheme_str() == Some("https"), "--server must be an https:// URL");
         Ok(Self {
             server,
             server_name,
-            ca_file,
+            tls_dir,
             pool: Mutex::default(),
             outage: watch::Sender::default(),
             probe_requested: Notify::new(),
@@ -219,7 +222,7 @@ impl Upstream {
         tls.alpn_protocols = vec![b"h2".into()];
 
         let handshake = async {
-            let socket = dial::with_env_proxy(&address).await?;
+            let socket = dial::through(self.http_proxy(&address)?, &address).await?;
             dial::secure(socket, server_name, tls).await
         };
         let io = timeout(CONNECT_TIMEOUT, handshake).await.context("the TLS handshake timed out")??;
@@ -230,6 +233,16 @@ impl Upstream {
     }
 
     fn read_ca(&self) -> anyhow::Result<String> {
-        read_file(&self.ca_file)
+        read_file(&self.tls_dir.join("ca.crt"))
+    }
+
+    fn http_proxy(&self, address: &Address) -> anyhow::Result<Option<HttpProxy>> {
+        let Some(mut proxy) = HttpProxy::from_env(address)? else { return Ok(None) };
+
+        let file = self.tls_dir.join(PROXY_CREDENTIALS_FILE);
+        if file.exists() {
+            proxy.credentials = Some(read_file(&file)?.trim_end_matches(['\r', '\n']).to_owned());
+        }
+        Ok(Some(proxy))
     }
 }

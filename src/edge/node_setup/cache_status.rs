@@ -3,8 +3,8 @@
 //! The guard cannot ask the API server, because the kubelet that would report the kubelet proxy's status is being
 //! reconfigured.
 
-use super::loopback;
 use crate::edge::kubelet_proxy::{METRICS_PORT, metric_name};
+use crate::net::loopback;
 
 /// Whether any kubelet proxy is running.
 pub async fn is_running() -> bool {
@@ -25,6 +25,11 @@ pub async fn is_online() -> bool {
 /// Whether a kubelet proxy is running and the kubelet is connected to it.
 pub async fn has_connections() -> bool {
     scrape(metric_name::CONNECTIONS).await.is_some_and(|connections| connections > 0.0)
+}
+
+/// Whether a kubelet proxy is running and nothing is connected to it.
+pub async fn is_idle() -> bool {
+    scrape(metric_name::CONNECTIONS).await == Some(0.0)
 }
 
 /// Detects a heartbeat that passes through the kubelet proxy after [`HeartbeatDetector::start`].

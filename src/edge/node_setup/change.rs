@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use super::files::{self, CHANGE, OUTCOME};
 use super::kubeconfig::Kubeconfig;
-use super::{CacheSetup, POLL_INTERVAL, guard, manifests};
+use super::{CacheSetup, POLL_INTERVAL, guard, manifests, restore};
 
 /// A kubelet looks for static pods at least every 20 s, and already has the guard's image.
 const GUARD_START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -72,9 +72,13 @@ pub async fn request(Options { setup, guard_image }: Options, action: Action) ->
     if action == Action::Remove && !guard::has_anything_to_remove(&setup) {
         return Ok(());
     }
-    if action == Action::Install && !guard::is_kubelet_switched() {
+    if action == Action::Install && !restore::is_pending() {
         // An unusable kubeconfig is reported before anything is written to the node.
         Kubeconfig::read(&setup.kubeconfig)?;
+    }
+
+    if action == Action::Remove {
+        restore::release_reserved_space()?;
     }
 
     let manifest_path = manifests::guard_path(&setup);

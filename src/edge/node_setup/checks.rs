@@ -11,9 +11,9 @@ use anyhow::{Context, ensure};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::sleep;
 
-use super::{WorkingMode, loopback};
+use super::WorkingMode;
 use crate::edge::agent::{self, AllowedPorts, Dialer};
-use crate::net::connect_tcp;
+use crate::net::{connect_tcp, loopback};
 use crate::tunnel::transport::wire::path;
 
 /// Tokens are rejected if clocks differ by more than about this much.

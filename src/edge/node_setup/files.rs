@@ -25,6 +25,8 @@ pub const ORIGINAL_KUBECONFIG: &str = "kubelet.conf.original";
 pub const SWITCHED_SETUP: &str = "switched.json";
 /// The settings of the last kubelet proxy through which a heartbeat succeeded.
 pub const VERIFIED_SETUP: &str = "proven.json";
+/// Takes up disk space, so that removing it makes room for the other files on a full disk.
+pub const RESERVED_SPACE: &str = "reserved-space";
 /// The output of the latest command that restarted the kubelet.
 pub const RESTART_LOG: &str = "restart.log";
 /// The directory of the cached objects.

@@ -6,7 +6,6 @@
 //! A failed installation is rolled back to the last kubelet proxy that was verified. If there is none, or that fails
 //! too, the kubelet proxy is removed and the kubelet keeps its original kubeconfig.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -14,9 +13,9 @@ use tokio::time::{Instant, sleep};
 
 use super::cache_status::{self, HeartbeatDetector};
 use super::change::Change;
-use super::files::{self, OBJECTS_DIR, ORIGINAL_KUBECONFIG, SWITCHED_SETUP, TLS_DIR, VERIFIED_SETUP};
+use super::files::{self, OBJECTS_DIR, SWITCHED_SETUP, TLS_DIR, VERIFIED_SETUP};
 use super::kubeconfig::Kubeconfig;
-use super::{CacheSetup, POLL_INTERVAL, kubelet, manifests};
+use super::{CacheSetup, POLL_INTERVAL, kubelet, manifests, restore};
 
 /// The longest wait during which the kubelet may be sending no heartbeats. Pods tolerate an unready node far longer.
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,17 +23,14 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 /// one.
 const ROLLBACK_START_TIMEOUT: Duration = Duration::from_secs(150);
 const RESTART_RETRY_DELAY: Duration = Duration::from_secs(2);
+/// A kubelet renews its Lease every 10 s, so one that uses the kubelet proxy connects to it within this time.
+const IDLE_PERIOD: Duration = Duration::from_secs(12);
 /// An installation that keeps killing its guard is abandoned after this many attempts. The rollback gets one more.
 const MAX_ATTEMPTS: u32 = 2;
 
-/// Whether the kubelet may be using the kubelet proxy.
-pub fn is_kubelet_switched() -> bool {
-    files::path(ORIGINAL_KUBECONFIG).exists()
-}
-
 /// Whether any part of a kubelet proxy is on this node.
 pub fn has_anything_to_remove(setup: &CacheSetup) -> bool {
-    is_kubelet_switched() || manifests::cache_path(setup).exists() || files::path(OBJECTS_DIR).exists()
+    restore::is_pending() || manifests::cache_path(setup).exists() || files::path(OBJECTS_DIR).exists()
 }
 
 /// Applies a change. If an installation fails, the error also says what the node was rolled back to.
@@ -68,7 +64,7 @@ pub async fn apply(change: &Change) -> anyhow::Result<()> {
 
 /// Whether the kubelet is configured for a kubelet proxy with these settings, and is connected to it.
 async fn is_in_use(setup: &CacheSetup) -> bool {
-    is_kubelet_switched()
+    restore::is_pending()
         && files::load::<CacheSetup>(SWITCHED_SETUP).as_ref() == Some(setup)
         && cache_status::has_connections().await
         && Kubeconfig::points_at_cache(&setup.kubeconfig)
@@ -86,7 +82,7 @@ async fn roll_back(change: &Change, previous: Option<CacheSetup>, error: anyhow:
             Ok(()) => bail!("{cause}; the earlier kubelet proxy is back"),
             Err(error) => cause += &format!("; going back to the earlier kubelet proxy failed too: {error:#}"),
         }
-        bypass_cache(&previous).await?;
+        bypass_cache(&previous).await.with_context(|| format!("{cause}; the rollback failed too"))?;
     }
 
     uninstall(&change.setup).await?;
@@ -109,8 +105,10 @@ async fn install(setup: &CacheSetup, min_start_timeout: Duration, change: &Chang
 
     let mut heartbeats = HeartbeatDetector::start().await;
     files::save(SWITCHED_SETUP, setup)?;
-    files::write(&files::path(ORIGINAL_KUBECONFIG), &original.text)?;
-    write_kubeconfig(&setup.kubeconfig, &original.through_cache(&manifests::serving_certificate_path())?)?;
+    restore::save(&setup.kubeconfig, &original.text)?;
+    let switched = original.through_cache(&manifests::serving_certificate_path())?;
+    // If the kubeconfig is a symbolic link, the link stays.
+    files::write(&files::resolve_links(&setup.kubeconfig), &switched)?;
     kubelet::restart(&setup.restart, STEP_TIMEOUT).await?;
 
     let has_heartbeat = wait_until(step_timeout, async || heartbeats.has_new_heartbeat().await).await;
@@ -123,13 +121,12 @@ async fn install(setup: &CacheSetup, min_start_timeout: Duration, change: &Chang
 /// It uses the settings with which the kubelet was switched. `fallback` applies if those are lost or their restart
 /// fails.
 async fn bypass_cache(fallback: &CacheSetup) -> anyhow::Result<()> {
-    let Ok(original) = std::fs::read_to_string(files::path(ORIGINAL_KUBECONFIG)) else { return Ok(()) };
+    restore::release_reserved_space()?;
     let switched = files::load::<CacheSetup>(SWITCHED_SETUP).unwrap_or_else(|| fallback.clone());
-
-    // Another program, such as kubeadm, may have written a newer kubeconfig, which must not be overwritten.
-    if Kubeconfig::points_at_cache(&switched.kubeconfig) || !switched.kubeconfig.exists() {
-        write_kubeconfig(&switched.kubeconfig, &original)?;
+    if !restore::is_pending() && !Kubeconfig::points_at_cache(&switched.kubeconfig) {
+        return Ok(());
     }
+    restore::put_back(&switched.kubeconfig)?;
 
     let mut restarted = kubelet::restart(&switched.restart, STEP_TIMEOUT).await;
     if restarted.is_err() {
@@ -137,16 +134,29 @@ async fn bypass_cache(fallback: &CacheSetup) -> anyhow::Result<()> {
         restarted = kubelet::restart(&fallback.restart, STEP_TIMEOUT).await;
     }
 
-    // A failed restart matters only if the kubelet uses the proxy. A command that never worked never switched it.
-    let is_unused = wait_until(STEP_TIMEOUT, async || !cache_status::has_connections().await).await;
-    if !is_unused {
-        restarted?;
-        bail!(
-            "the kubelet still uses the kubelet proxy, so it was not removed; after its next restart, the kubelet \
-             connects directly to kube-apiserver"
-        );
+    match restarted {
+        Ok(()) => {
+            let is_unused = wait_until(STEP_TIMEOUT, async || !cache_status::has_connections().await).await;
+            ensure!(
+                is_unused,
+                "the kubelet still uses the kubelet proxy, so it was not removed; after its next restart, the kubelet \
+                 connects directly to kube-apiserver"
+            );
+        }
+        // The command never worked and so never switched the kubelet, or someone has restarted it by hand.
+        Err(error) if stays_idle().await => eprintln!("{error:#}; the kubelet does not use the kubelet proxy anyway"),
+        Err(error) => bail!(
+            "cannot restart the kubelet: {error:#}; its own kubeconfig is back, and the kubelet proxy was not removed; \
+             restart the kubelet on the node, or correct --kubelet-restart-command, and run this again"
+        ),
     }
-    files::remove(&files::path(ORIGINAL_KUBECONFIG))
+    restore::finish()
+}
+
+/// Whether the kubelet leaves a running kubelet proxy unused. One that is down shows nothing: the kubelet may still be
+/// trying to reach it.
+async fn stays_idle() -> bool {
+    !wait_until(IDLE_PERIOD, async || !cache_status::is_idle().await).await
 }
 
 /// Stops the kubelet proxy, and removes its objects and keys. The kubelet must no longer be using it.
@@ -159,11 +169,6 @@ async fn uninstall(setup: &CacheSetup) -> anyhow::Result<()> {
     wait_until(STEP_TIMEOUT, async || !cache_status::is_running().await).await;
     files::remove_directory(&files::path(OBJECTS_DIR))?;
     files::remove_directory(&files::path(TLS_DIR))
-}
-
-/// If the kubeconfig is a symbolic link, this replaces its target and keeps the link.
-fn write_kubeconfig(path: &Path, content: &str) -> anyhow::Result<()> {
-    files::write(&files::resolve_links(path), content)
 }
 
 /// Polls `condition`, and returns whether it became true in time.

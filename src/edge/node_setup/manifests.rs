@@ -3,6 +3,9 @@
 //!
 //! The kubelet proxy's manifest contains an ID, which is a hash of its settings. The running proxy reports that ID in a
 //! metric, so the guard can tell a new proxy from the one that it replaces.
+//!
+//! Anyone who can read pods sees a static pod's manifest in its mirror pod. So nothing secret goes into a manifest, or
+//! into that hash.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -12,9 +15,11 @@ use serde_json::{Value, json};
 use super::files::{self, OBJECTS_DIR, TLS_DIR};
 use super::kubeconfig::{Kubeconfig, Pem};
 use super::{CacheSetup, HOST_ROOT};
-use crate::edge::kubelet_proxy::METRICS_PORT;
+use crate::edge::kubelet_proxy::{METRICS_PORT, PROXY_CREDENTIALS_FILE};
 use crate::edge::store::key::short_hash;
 use crate::keys;
+use crate::net::proxy::URL_VARIABLES;
+use crate::parse::split_credentials;
 
 /// The value of the PriorityClass `system-node-critical`.
 const NODE_CRITICAL_PRIORITY: i32 = 2_000_001_000;
@@ -102,7 +107,30 @@ pub fn prepare_cache_pod(
         key: ensure_in_file(&kubeconfig.key, "kubelet.key")?,
         renewed: setup.certificates.join("kubelet-client-current.pem"),
     };
-    Ok(cache_pod(setup, kubeconfig, &credentials, environment.clone()))
+
+    let mut environment = environment.clone();
+    if let Some(proxy) = &kubeconfig.proxy {
+        environment.insert("HTTPS_PROXY".into(), proxy.clone());
+    }
+    let proxy_credentials_path = files::path(TLS_DIR).join(PROXY_CREDENTIALS_FILE);
+    match take_proxy_credentials(&mut environment) {
+        Some(proxy_credentials) => files::write(&proxy_credentials_path, &proxy_credentials)?,
+        None => files::remove(&proxy_credentials_path)?,
+    }
+
+    Ok(cache_pod(setup, kubeconfig, &credentials, &environment))
+}
+
+/// Removes the user name and password from each proxy URL, and returns those of the URL that takes precedence.
+fn take_proxy_credentials(environment: &mut BTreeMap<String, String>) -> Option<String> {
+    let mut urls = URL_VARIABLES.iter().filter_map(|name| environment.get(*name));
+    let url_in_effect = urls.find(|url| !url.is_empty());
+    let credentials = url_in_effect.and_then(|url| split_credentials(url.trim()).1.map(str::to_owned));
+
+    for value in environment.values_mut() {
+        *value = split_credentials(value).0;
+    }
+    credentials
 }
 
 fn ensure_serving_certificate() -> anyhow::Result<()> {
@@ -133,7 +161,7 @@ fn cache_pod(
     setup: &CacheSetup,
     kubeconfig: &Kubeconfig,
     credentials: &KubeletCredentials,
-    mut environment: BTreeMap<String, String>,
+    environment: &BTreeMap<String, String>,
 ) -> CachePod {
     let tls_dir = files::path(TLS_DIR);
     let objects_dir = files::path(OBJECTS_DIR);
@@ -149,9 +177,6 @@ fn cache_pod(
     ];
     if let Some(name) = &kubeconfig.server_name {
         arguments.push(format!("--server-name={name}"));
-    }
-    if let Some(proxy) = &kubeconfig.proxy {
-        environment.insert("HTTPS_PROXY".into(), proxy.clone());
     }
 
     let mut read_only_dirs = credentials.directories();
@@ -215,4 +240,24 @@ fn static_pod(component: &str, mut container: Value, mounts: &[HostMount]) -> Va
             "volumes": volumes,
         },
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_variable_keeps_its_password_and_the_one_in_effect_is_returned() {
+        let variables = |upper: &str, lower: &str| {
+            BTreeMap::from([("HTTPS_PROXY".to_owned(), upper.to_owned()), ("https_proxy".into(), lower.into())])
+        };
+
+        for (upper, stripped, expected) in
+            [("http://ann:1@a", "http://a", Some("ann:1")), ("http://a", "http://a", None), ("", "", Some("bob:2"))]
+        {
+            let mut environment = variables(upper, "bob:2@b:3128");
+            assert_eq!(take_proxy_credentials(&mut environment).as_deref(), expected);
+            assert_eq!(environment, variables(stripped, "b:3128"));
+        }
+    }
 }

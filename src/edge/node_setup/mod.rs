@@ -16,9 +16,9 @@
 //! | `cache_status.rs` | Tells from the kubelet proxy's metrics whether it works |
 //! | `kubelet.rs` | Restarts the kubelet |
 //! | `kubeconfig.rs` | Reads and rewrites the kubelet's kubeconfig |
+//! | `restore.rs` | Keeps what it takes to restore that kubeconfig, even on a full disk |
 //! | `manifests.rs` | The static pods of the guard and the kubelet proxy |
 //! | `files.rs` | The files in the kubelet proxy's directory on the node |
-//! | `loopback.rs` | An HTTP client for ports on this node |
 
 mod cache_status;
 pub(crate) mod change;
@@ -27,8 +27,8 @@ pub(crate) mod files;
 mod guard;
 pub(crate) mod kubeconfig;
 mod kubelet;
-mod loopback;
 pub(crate) mod manifests;
+mod restore;
 mod settings;
 
 use std::path::PathBuf;

@@ -11,6 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::parse;
 
+/// The version of the manifest and the files that node setup writes. Raising it makes the next `convert` install the
+/// kubelet proxy again, even if no setting has changed.
+///
+/// Layout 1 keeps the HTTP proxy's password out of the manifest, and can restore the kubeconfig on a full disk.
+const LAYOUT: u32 = 1;
+
 /// The kubelet proxy's settings on one node. They are stored on the node and in its conversion record, so the fields
 /// must stay.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +35,9 @@ pub struct CacheSetup {
     pub timeout_seconds: u64,
     /// The most disk space for cached objects, in MiB.
     pub max_size: u16,
+    /// The [`LAYOUT`] with which it was installed. Installations from before the first have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<u32>,
 }
 
 impl CacheSetup {
@@ -41,6 +50,7 @@ impl CacheSetup {
             restart: "systemctl restart kubelet".into(),
             timeout_seconds: 180,
             max_size: 128,
+            layout: Some(LAYOUT),
         }
     }
 }
@@ -96,6 +106,7 @@ impl CacheOptions {
             restart: flags.kubelet_restart_command.unwrap_or(base.restart),
             timeout_seconds: flags.cache_timeout.map_or(base.timeout_seconds, |timeout| timeout.as_secs()),
             max_size: flags.cache_size.unwrap_or(base.max_size),
+            layout: Some(LAYOUT),
         })
     }
 }

@@ -6,8 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use hyper_util::client::proxy::matcher::Matcher;
+use anyhow::{Context, bail};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,13 +18,13 @@ use super::http2::TLS_BUFFER_SIZE;
 use super::read_ahead::ReadAhead;
 use super::wire::{self, Greeting, Hello};
 use crate::keys;
+use crate::net::proxy::HttpProxy;
 use crate::net::{Address, Socket, Transport, connect_tcp};
 
 /// Short, so that the client soon tries its next address if this one drops packets.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Long enough for a slow link and the server's TokenReview.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(15);
-const HTTP_PORT: u16 = 80;
 
 /// A tunnel connection that the server has accepted, ready for HTTP/2.
 pub type Connection = TlsStream<ReadAhead<Box<dyn Transport>>>;
@@ -40,24 +39,18 @@ pub async fn direct(address: &Address) -> anyhow::Result<Socket> {
 
 /// Connects through the proxy in `HTTPS_PROXY`, or directly if there is none or `NO_PROXY` exempts the address.
 pub async fn with_env_proxy(address: &Address) -> anyhow::Result<Socket> {
-    let Some(proxy) = Matcher::from_env().intercept(&format!("https://{address}").parse()?) else {
-        return direct(address).await;
-    };
+    through(HttpProxy::from_env(address)?, address).await
+}
 
-    let uri = proxy.uri();
-    ensure!(
-        uri.scheme_str() == Some("http"),
-        "HTTPS_PROXY must be an http:// URL; the tunnel has its own TLS inside the proxy connection"
-    );
-    let authority = uri.authority().map_or("", |authority| authority.as_str());
-    let proxy_address = Address::parse(authority, HTTP_PORT).map_err(anyhow::Error::msg)?;
-    let authorization = proxy.basic_auth().and_then(|value| value.to_str().ok());
+/// Connects through `proxy`, or directly if there is none.
+pub async fn through(proxy: Option<HttpProxy>, address: &Address) -> anyhow::Result<Socket> {
+    let Some(proxy) = proxy else { return direct(address).await };
 
     let connect = async {
-        let socket = direct(&proxy_address).await?;
-        timeout(GREETING_TIMEOUT, socket.request_connect(address, authorization)).await?
+        let socket = direct(&proxy.address).await?;
+        timeout(GREETING_TIMEOUT, socket.request_connect(address, proxy.authorization().as_deref())).await?
     };
-    connect.await.with_context(|| format!("through the proxy {proxy_address}"))
+    connect.await.with_context(|| format!("through the proxy {}", proxy.address))
 }
 
 /// Performs the tunnel's handshake. Returns the connection, and the name that the server authenticated the client as.

@@ -1,4 +1,4 @@
-//! A minimal HTTP client for the agent's and the kubelet proxy's ports on this node.
+//! A minimal HTTP client with which the components on an edge node call each other.
 //!
 //! It speaks HTTP/1.0, so the response is never chunked and ends when the connection does.
 
@@ -9,7 +9,7 @@ use anyhow::Context;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::net::connect_tcp;
+use super::connect_tcp;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_RESPONSE_SIZE: u64 = 1 << 20;
