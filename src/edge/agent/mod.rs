@@ -117,7 +117,8 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     info!(version = env!("CARGO_PKG_VERSION"), "agent started");
 
     tokio::select! {
-        () = uplink::run(agent, options.dialer) => {}
+        () = uplink::run(agent.clone(), options.dialer) => {}
+        () = agent.pods.retry_failed_saves() => {}
         ended = &mut api_task => bail!("the local API stopped: {ended:?}"),
         () = stop.cancelled() => {}
     }

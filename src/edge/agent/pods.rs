@@ -1,20 +1,24 @@
 //! The list of this node's pods that a server last sent.
 //!
 //! The list is held in memory and copied to `pods.json`, so that the local API can serve it offline and after a
-//! restart.
+//! restart. If the copy fails, for example on a full disk, it is tried again until it works.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tracing::warn;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
 
 use crate::edge::store::disk;
 
 const FORMAT: u32 = 1;
+const SAVE_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The content of `pods.json`.
 #[derive(Serialize, Deserialize)]
@@ -37,9 +41,34 @@ impl PodList {
 }
 
 /// The current list and its file.
-pub struct Pods {
+pub struct Pods(Arc<Shared>);
+
+/// What [`Pods`] shares with the threads that write the file.
+struct Shared {
     path: PathBuf,
     list: Mutex<Option<Arc<PodList>>>,
+    /// Held during a write, so that an older list cannot overwrite a newer one.
+    writing: Mutex<()>,
+    /// Why the last write failed, if it did.
+    save_error: watch::Sender<Option<String>>,
+}
+
+impl Shared {
+    /// Writes the current list, and records the result. This blocks.
+    fn save(&self) {
+        let _writing = self.writing.lock();
+        let Some(list) = self.list.lock().clone() else { return };
+
+        let write = || disk::write_atomically(&self.path, &serde_json::to_vec(&list)?);
+        let error = write().err().map(|error: io::Error| error.to_string());
+
+        let path = self.path.display();
+        match (self.save_error.send_replace(error.clone()), error) {
+            (None, Some(error)) => warn!(%path, error, "cannot save the list of pods; retrying"),
+            (Some(_), None) => info!(%path, "the list of pods is saved again"),
+            _ => {}
+        }
+    }
 }
 
 impl Pods {
@@ -53,23 +82,37 @@ impl Pods {
                 None
             }
         };
-        Self { path, list: Mutex::new(list) }
+        Self(Arc::new(Shared {
+            path,
+            list: Mutex::new(list),
+            writing: Mutex::default(),
+            save_error: Default::default(),
+        }))
     }
 
     /// Returns `None` until a server has sent a list.
     pub fn list(&self) -> Option<Arc<PodList>> {
-        self.list.lock().clone()
+        self.0.list.lock().clone()
     }
 
     /// Replaces the list. If it cannot be saved, it is still served from memory.
     pub async fn replace(&self, digest: String, pods: Vec<Value>) {
-        let list = Arc::new(PodList { format: FORMAT, digest, pods });
-        *self.list.lock() = Some(list.clone());
+        *self.0.list.lock() = Some(Arc::new(PodList { format: FORMAT, digest, pods }));
+        self.save().await;
+    }
 
-        let path = self.path.clone();
-        let saved = disk::run_blocking(move || disk::write_atomically(&path, &serde_json::to_vec(&list)?)).await;
-        if let Err(error) = saved {
-            warn!(path = %self.path.display(), %error, "cannot save the list of pods");
+    /// Repeats each failed write until one succeeds, whether or not the agent is connected. It never returns.
+    pub async fn retry_failed_saves(&self) {
+        let mut save_error = self.0.save_error.subscribe();
+        loop {
+            let _ = save_error.wait_for(Option::is_some).await;
+            sleep(SAVE_RETRY_INTERVAL).await;
+            self.save().await;
         }
+    }
+
+    async fn save(&self) {
+        let shared = self.0.clone();
+        let _ = tokio::task::spawn_blocking(move || shared.save()).await;
     }
 }
