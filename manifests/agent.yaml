@@ -61,4 +61,6 @@ spec:
         - name: credential
           projected:
             sources:
-              - serviceAccountToken: {path: token, audience: holdfast.dev/tunnel, expirationSeconds: 3600}
+              # The kubelet renews a token once its own clock says that the token is a day old. With a lifetime of seven
+              # days, that clock may be almost six days behind. The token also ends with its pod.
+              - serviceAccountToken: {path: token, audience: holdfast.dev/tunnel, expirationSeconds: 604800}

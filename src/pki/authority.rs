@@ -15,8 +15,10 @@ use time::OffsetDateTime;
 use super::{Identity, certificates, validity};
 use crate::keys;
 
-/// Certificates are valid from this long before they are issued, because an edge node's clock may be behind.
-const BACKDATE: SignedDuration = SignedDuration::from_hours(24);
+/// A CA is valid from this long before it is created. This cannot change, because a stored CA's age is derived from it.
+const CA_BACKDATE: SignedDuration = SignedDuration::from_hours(24);
+/// The same for the certificates that a server presents. Older agents check them against a clock that may be behind.
+const CHAIN_BACKDATE: SignedDuration = SignedDuration::from_hours(30 * 24);
 /// rustls follows at most six intermediates.
 const MAX_CROSS_SIGNED: usize = 5;
 /// A cross-signed certificate must outlive the CA that signed it, or an agent could not connect after a long time
@@ -53,7 +55,7 @@ pub struct Issued {
     pub reissue_at: Timestamp,
 }
 
-/// A CA's lifetime, not counting [`BACKDATE`].
+/// A CA's lifetime, not counting [`CA_BACKDATE`].
 struct Lifespan {
     created: Timestamp,
     expires: Timestamp,
@@ -65,14 +67,14 @@ impl Authority {
         let key = KeyPair::generate()?;
         // Verifiers look up an issuer by name, so no two CAs may have the same one.
         let name = format!("holdfast-ca-{}-{:08x}", now.as_second(), fastrand::u32(..));
-        let certificate = ca_params(&name, now, lifetime)?.self_signed(&key)?.pem();
+        let certificate = ca_params(&name, now - CA_BACKDATE, now.checked_add(lifetime)?)?.self_signed(&key)?.pem();
 
         let mut previous = String::new();
         let mut cross_signed = String::new();
         if let Some(predecessor) = predecessor {
             previous.clone_from(&predecessor.certificate);
 
-            let params = ca_params(&name, now, CROSS_SIGNED_LIFETIME)?;
+            let params = ca_params(&name, now - CHAIN_BACKDATE, now + CROSS_SIGNED_LIFETIME)?;
             cross_signed = params.signed_by(&key, &predecessor.issuer()?)?.pem();
             let earlier = predecessor.cross_signed.split_inclusive(PEM_END);
             cross_signed.extend(earlier.take(MAX_CROSS_SIGNED - 1));
@@ -98,7 +100,7 @@ impl Authority {
 
         let mut names = vec![keys::SERVICE_DNS.to_owned()];
         names.extend_from_slice(hosts);
-        let mut params = base_params(keys::SERVICE_DNS, names, now, expires)?;
+        let mut params = base_params(keys::SERVICE_DNS, names, now - CHAIN_BACKDATE, expires)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
 
@@ -124,7 +126,7 @@ impl Authority {
 
     fn lifespan(&self) -> anyhow::Result<Lifespan> {
         let (not_before, not_after) = validity(&certificates(&self.certificate)?[0])?;
-        Ok(Lifespan { created: not_before.checked_add(BACKDATE)?, expires: not_after })
+        Ok(Lifespan { created: not_before.checked_add(CA_BACKDATE)?, expires: not_after })
     }
 }
 
@@ -132,8 +134,8 @@ fn two_thirds_between(start: Timestamp, end: Timestamp) -> Timestamp {
     end - end.duration_since(start) / 3
 }
 
-fn ca_params(name: &str, now: Timestamp, lifetime: SignedDuration) -> anyhow::Result<CertificateParams> {
-    let mut params = base_params(name, Vec::new(), now, now.checked_add(lifetime)?)?;
+fn ca_params(name: &str, valid_from: Timestamp, expires: Timestamp) -> anyhow::Result<CertificateParams> {
+    let mut params = base_params(name, Vec::new(), valid_from, expires)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
     Ok(params)
@@ -143,12 +145,12 @@ fn ca_params(name: &str, now: Timestamp, lifetime: SignedDuration) -> anyhow::Re
 fn base_params(
     common_name: &str,
     alternative_names: Vec<String>,
-    now: Timestamp,
+    valid_from: Timestamp,
     expires: Timestamp,
 ) -> anyhow::Result<CertificateParams> {
     let mut params = CertificateParams::new(alternative_names)?;
     params.distinguished_name.push(DnType::CommonName, common_name);
-    params.not_before = OffsetDateTime::from_unix_timestamp((now - BACKDATE).as_second())?;
+    params.not_before = OffsetDateTime::from_unix_timestamp(valid_from.as_second())?;
     params.not_after = OffsetDateTime::from_unix_timestamp(expires.as_second())?;
     params.use_authority_key_identifier_extension = true;
     Ok(params)

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use rustls::pki_types::UnixTime;
 
 use super::authority::Authority;
-use super::{Identity, Roots, certificates};
+use super::{Identity, Roots, certificates, validity};
+use crate::keys::SERVICE_DNS;
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 
@@ -84,4 +86,37 @@ fn renewal_is_due_after_two_thirds_of_the_lifetime() {
     assert_eq!(ca.renew_at().unwrap(), now + DAY * 20);
     assert_eq!(reissue_at(DAY * 3), now + DAY * 2);
     assert_eq!(reissue_at(DAY * 300), now + DAY * 20, "a certificate cannot outlive its CA");
+}
+
+/// Whether a TLS client that trusts `ca`, and whose clock shows `clock`, accepts `server` under this name.
+fn client_accepts(ca: &Authority, server: &Identity, name: &str, clock: Timestamp) -> bool {
+    let verifier = Roots::from_pem(&ca.certificate).unwrap().server_verifier;
+    let (leaf, intermediates) = server.key.cert.split_first().unwrap();
+    let clock = UnixTime::since_unix_epoch(clock.as_duration().unsigned_abs());
+    verifier.verify_server_cert(leaf, intermediates, &name.try_into().unwrap(), &[], clock).is_ok()
+}
+
+#[test]
+fn slow_clock_accepts_a_new_certificate_and_nothing_that_a_correct_clock_rejects() {
+    let now = Timestamp::now();
+    let first = new_ca(None, now - DAY * 25);
+    let server = issue(&new_ca(Some(&first), now), now);
+
+    for clock in [now, now - DAY * 2, now - DAY * 400, Timestamp::UNIX_EPOCH] {
+        assert!(client_accepts(&first, &server, SERVICE_DNS, clock), "{clock}");
+        assert!(!client_accepts(&first, &server, "other.example", clock), "{clock}");
+        assert!(!client_accepts(&new_ca(None, now), &server, SERVICE_DNS, clock), "{clock}");
+    }
+    assert!(!client_accepts(&first, &server, SERVICE_DNS, now + DAY * 2), "it has expired by that clock");
+}
+
+#[test]
+fn new_chain_is_valid_for_an_older_agent_whose_clock_is_weeks_behind() {
+    let now = Timestamp::now();
+    let server = issue(&new_ca(Some(&new_ca(None, now)), now), now);
+
+    assert_eq!(server.key.cert.len(), 2);
+    for certificate in &server.key.cert {
+        assert!(validity(certificate).unwrap().0 < now - DAY * 29);
+    }
 }

@@ -81,7 +81,8 @@ fn server_config(certificate: Arc<dyn ResolvesServerCert>) -> ServerConfig {
 }
 
 fn client_builder(roots: &Roots) -> ConfigBuilder<ClientConfig, WantsClientCert> {
-    with_default_versions(ClientConfig::builder_with_provider(provider())).with_root_certificates(roots.store.clone())
+    let builder = with_default_versions(ClientConfig::builder_with_provider(provider()));
+    builder.dangerous().with_custom_certificate_verifier(roots.server_verifier.clone())
 }
 
 fn with_default_versions<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBuilder<S, WantsVerifier> {

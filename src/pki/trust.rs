@@ -2,16 +2,20 @@
 //!
 //! Listeners do this after the handshake, once they know the client's role and so which CAs apply. See [`tls::server`].
 
+mod slow_clock;
+
 use std::sync::Arc;
 
 use anyhow::Context;
 use rustls::RootCertStore;
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::danger::ServerCertVerifier;
+use rustls::client::{WebPkiServerVerifier, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use x509_parser::x509::AttributeTypeAndValue;
 
+use self::slow_clock::SlowClockVerifier;
 use super::{certificates, tls};
 use crate::{keys, parse};
 
@@ -25,8 +29,10 @@ pub type Chain = Vec<CertificateDer<'static>>;
 /// A set of trusted CAs.
 #[derive(Clone, Debug)]
 pub struct Roots {
-    pub(super) store: Arc<RootCertStore>,
+    store: Arc<RootCertStore>,
     client_verifier: Arc<dyn ClientCertVerifier>,
+    /// For the handshakes of Holdfast's TLS clients.
+    pub(super) server_verifier: Arc<dyn ServerCertVerifier>,
 }
 
 /// The subject of a verified client certificate. Kubernetes reads these as the user's name and groups.
@@ -57,7 +63,8 @@ impl Roots {
 
         let store = Arc::new(store);
         let client_verifier = WebPkiClientVerifier::builder_with_provider(store.clone(), tls::provider()).build()?;
-        Ok(Self { store, client_verifier })
+        let server_verifier = WebPkiServerVerifier::builder_with_provider(store.clone(), tls::provider()).build()?;
+        Ok(Self { store, client_verifier, server_verifier: Arc::new(SlowClockVerifier(server_verifier)) })
     }
 
     /// Checks that `chain` is currently valid for client authentication, and returns its subject.

@@ -9,6 +9,7 @@ mod certificates;
 mod finding;
 mod installation;
 mod kubelets;
+mod node_health;
 mod nodes;
 mod rbac;
 mod roles;
@@ -45,6 +46,7 @@ pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
         ("policies", installation::POLICIES_OK, installation::check_policies(cluster).await),
         ("roles", roles::describe(cluster), Ok(roles::check(cluster))),
         ("sessions", "every edge node that is ready has an agent connected", nodes::check_sessions(cluster)),
+        ("clocks", "the nodes' clocks are correct", node_health::check_clocks(cluster).await),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),
         ("versions", "the servers, the agents and this program have the same version", nodes::check_versions(cluster)),

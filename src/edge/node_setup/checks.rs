@@ -17,7 +17,7 @@ use crate::net::{connect_tcp, loopback};
 use crate::tunnel::transport::wire::path;
 
 /// Tokens are rejected if clocks differ by more than about this much.
-const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
+pub const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 /// A Service that was created a moment ago may not have reached this node's kube-proxy.
 const CONNECT_ATTEMPTS: u32 = 5;
 const CONNECT_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -93,13 +93,23 @@ fn skew_from_past_time(past: Timestamp) -> SignedDuration {
 
 /// `skew` is positive if the node's clock is ahead.
 fn check_clock(skew: SignedDuration) -> anyhow::Result<()> {
-    let amount = SignedDuration::from_secs(skew.as_secs().abs());
-    let direction = if skew.is_positive() { "ahead" } else { "behind" };
     ensure!(
-        amount <= MAX_CLOCK_SKEW,
-        "the node's clock is {amount:#} {direction}; set it, and turn on time synchronisation"
+        skew.abs() <= MAX_CLOCK_SKEW,
+        "the node's clock is {}; set it, and turn on time synchronisation",
+        describe_skew(skew)
     );
     Ok(())
+}
+
+/// Formats a clock's error to the nearest minute, as in `2d 3h behind`. `skew` is positive if the clock is ahead.
+pub fn describe_skew(skew: SignedDuration) -> String {
+    let minutes = (skew.as_secs().abs() + 30) / 60;
+    let parts = [(minutes / (24 * 60), 'd'), (minutes / 60 % 24, 'h'), (minutes % 60, 'm')];
+    let amount: String =
+        parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit} ")).collect();
+
+    let direction = if skew.is_positive() { "ahead" } else { "behind" };
+    format!("{amount}{direction}")
 }
 
 /// Connects to kube-apiserver through its Service, as a server on this node would.

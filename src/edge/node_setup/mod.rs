@@ -38,6 +38,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use self::change::Action;
+pub use self::checks::{MAX_CLOCK_SKEW, describe_skew};
 pub use self::settings::{CacheOptions, CacheSetup};
 use crate::edge::agent;
 

@@ -3,12 +3,13 @@
 //! Connecting takes two steps. [`direct`] or [`with_env_proxy`] opens a socket. [`greet`] then performs the TLS
 //! handshake on it, sends the [`Hello`] and reads the server's [`Greeting`].
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use rustls::ClientConfig;
+use anyhow::{Context, anyhow, bail};
 use rustls::pki_types::ServerName;
+use rustls::{CertificateError, ClientConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -111,5 +112,23 @@ async fn tls_handshake<IO>(io: IO, name: ServerName<'static>, tls: ClientConfig)
 where
     IO: AsyncRead + AsyncWrite + Unpin,
 {
-    TlsConnector::from(Arc::new(tls)).connect(name, io).await.context("TLS failed")
+    let handshake = TlsConnector::from(Arc::new(tls)).connect(name, io).await;
+    handshake.map_err(explain_expiry).context("TLS failed")
+}
+
+/// Servers renew their certificates, so the likelier cause of an expired one is a clock that is ahead.
+///
+/// rustls's own message has the current time in it, so a caller that logs each distinct error would log every attempt.
+fn explain_expiry(error: io::Error) -> anyhow::Error {
+    let Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. })) =
+        error.get_ref().and_then(|cause| cause.downcast_ref())
+    else {
+        return error.into();
+    };
+
+    let expiry = jiff::Timestamp::from_second(not_after.as_secs() as i64).unwrap_or_default();
+    anyhow!(
+        "the server's certificate is valid until {expiry}, and this machine's clock is past that; \
+         set the clock if it is ahead, or else renew the certificate"
+    )
 }

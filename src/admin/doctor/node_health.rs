@@ -1,0 +1,96 @@
+//! Checks the machines themselves.
+//!
+//! A node's clock shows in its kubelet's Lease. The kubelet sets `renewTime` by the node's clock, and kube-apiserver
+//! dates the same write by its own in `managedFields`. So the check needs neither a tunnel session nor a correct clock
+//! on the machine that runs it.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
+use kube::Client;
+use serde_json::Value;
+
+use super::Snapshot;
+use super::finding::{CheckResult, Problem, summarize};
+use crate::edge::node_setup::{MAX_CLOCK_SKEW, describe_skew};
+use crate::k8s::NodeInfo;
+
+const NODE_LEASES_PATH: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+const SET_THE_CLOCK: &str = "set the clock on each of these nodes, and turn on time synchronization, \
+                             such as with timedatectl set-ntp true";
+
+/// By node name, how far each wrong clock was ahead at the node's last heartbeat. One that is behind is negative.
+pub async fn wrong_clocks(client: &Client) -> anyhow::Result<BTreeMap<String, SignedDuration>> {
+    // The list stays JSON, because one kubelet's unreadable time would fail a typed list.
+    let leases: Value = client.request(http::Request::get(NODE_LEASES_PATH).body(Vec::new())?).await?;
+
+    let leases = leases["items"].as_array().into_iter().flatten();
+    let skews = leases.filter_map(|lease| Some((lease["metadata"]["name"].as_str()?.to_owned(), clock_skew(lease)?)));
+    Ok(skews.filter(|(_, skew)| skew.abs() > MAX_CLOCK_SKEW).collect())
+}
+
+fn clock_skew(lease: &Value) -> Option<SignedDuration> {
+    // kube-apiserver serves all times in UTC. Unlike a `Timestamp`, a `DateTime` can hold the last day of 9999.
+    let parse = |time: &Value| time.as_str()?.strip_suffix('Z')?.parse::<DateTime>().ok();
+
+    let writes = lease["metadata"]["managedFields"].as_array()?.iter();
+    let renewals = writes.filter(|write| write["fieldsV1"]["f:spec"].get("f:renewTime").is_some());
+    let by_api_server = renewals.filter_map(|write| parse(&write["time"])).max()?;
+    let by_node = parse(&lease["spec"]["renewTime"])?;
+    Some(by_node.duration_since(by_api_server))
+}
+
+/// A wrong clock is a failure on a ready edge node whose agent is not connected, and otherwise a warning.
+pub async fn check_clocks(cluster: &Snapshot) -> CheckResult {
+    let skews = wrong_clocks(&cluster.client).await?;
+    let nodes = cluster.nodes.iter().filter(|node| skews.contains_key(node.name.as_str()));
+    let (cut_off, others): (Vec<_>, Vec<_>) = nodes.partition(|node| lacks_its_session(cluster, node));
+
+    let describe = |node: &NodeInfo| {
+        let when = if node.ready { "" } else { " at its last heartbeat" };
+        format!("{} ({}{when})", node.name, describe_skew(skews[node.name.as_str()]))
+    };
+
+    let mut problems = Vec::new();
+    if let Some(names) = summarize(cut_off.into_iter().map(describe)) {
+        let message = format!("these nodes have a wrong clock, and their agents are not connected: {names}");
+        problems.push(Problem::failure(message, SET_THE_CLOCK));
+    }
+    if let Some(names) = summarize(others.into_iter().map(describe)) {
+        problems.push(Problem::warning(format!("these nodes have a wrong clock: {names}"), SET_THE_CLOCK));
+    }
+    Ok(problems)
+}
+
+/// False if the sessions are unknown.
+fn lacks_its_session(cluster: &Snapshot, node: &NodeInfo) -> bool {
+    let Ok(sessions) = cluster.sessions() else { return false };
+    let session = sessions.iter().find(|session| session.metadata.name.as_deref() == Some(node.name.as_str()));
+    node.ready && session.is_some_and(|session| !session.status.connected)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn skew_is_measured_against_the_write_that_renewed_the_lease() {
+        let skew = |renew_time: &str| {
+            let writes = json!([
+                {"time": "2026-06-01T12:00:00Z", "fieldsV1": {"f:spec": {"f:renewTime": {}}}},
+                {"time": "2026-06-09T00:00:00Z", "fieldsV1": {"f:metadata": {"f:labels": {}}}},
+            ]);
+            clock_skew(&json!({"metadata": {"managedFields": writes}, "spec": {"renewTime": renew_time}}))
+                .map(describe_skew)
+        };
+
+        assert_eq!(skew("2026-05-30T12:00:00.900000Z").unwrap(), "2d behind");
+        assert_eq!(skew("2026-06-01T13:30:00.000000Z").unwrap(), "1h 30m ahead");
+        assert!(skew("9999-12-31T23:59:59.999999Z").unwrap().ends_with("ahead"));
+        assert!(skew("0001-01-01T00:00:00.000000Z").unwrap().ends_with("behind"));
+        assert_eq!(skew("soon"), None);
+    }
+}
