@@ -46,3 +46,16 @@ fn agent_dials_by_name_by_ipv6_and_through_a_proxy() {
         format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\nProxy-Authorization: Basic YW5uOnNlY3JldA==\r\n\r\n")
     );
 }
+
+#[test]
+fn agent_logs_no_part_of_a_proxy_password() {
+    let env = TestEnv::with_nodes(0);
+    let flags = flags_as_node("whisperer");
+
+    for password in ["hunter2", "hunter/2", "2@hunter"] {
+        let agent = start_agent_with(&env, &format!("env HTTPS_PROXY=http://ann:{password}@127.0.0.1:1"), &flags);
+        let log = agent.wait_for_log("cannot connect");
+        assert_has(&log, "through the proxy 127.0.0.1:1");
+        assert_lacks(&log, "hunter");
+    }
+}

@@ -1,15 +1,19 @@
 //! The cache in front of the kubelet, and the guard pod that installs it and rolls it back.
 
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
 use super::convert;
 use crate::harness::*;
 
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+const STATE: &str = "/var/lib/holdfast-cache";
 const OBJECTS: &str = "/var/lib/holdfast-cache/objects";
 
 /// Gives the test converted nodes. The first test converts them for all, since runs of `convert` wait for each other.
-fn converted(count: usize) -> TestEnv {
+fn converted(env: TestEnv) -> TestEnv {
     static CONVERTING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let env = TestEnv::with_nodes(count);
     let _converting = CONVERTING.lock();
     if !env.nodes.iter().all(|node| node.object()["metadata"]["labels"][EDGE_LABEL] == "true") {
         convert("").ok();
@@ -93,7 +97,7 @@ fn on_disk(node: &Node, text: &str) -> bool {
 
 #[test]
 fn node_reboots_offline_twice_and_then_converges() {
-    let env = converted(2);
+    let env = converted(TestEnv::with_nodes(2));
     let (node, bare) = (&env.nodes[0], &env.nodes[1]);
     let till = DaemonSet::start_on(&env, &env.nodes[..2], json!({STRATEGY: "ota"}));
     let till = till.pod_name(node);
@@ -153,7 +157,7 @@ fn node_reboots_offline_twice_and_then_converges() {
 
 #[test]
 fn broken_cache_or_killed_setup_job_never_strands_the_node() {
-    let env = converted(1);
+    let env = converted(TestEnv::with_nodes(1));
     let node = &env.nodes[0];
     let original = kubeconfig(node);
     let readiness = sh(format!("kubectl get node {node} --watch --no-headers")).spawn();
@@ -190,17 +194,21 @@ fn broken_cache_or_killed_setup_job_never_strands_the_node() {
 
 #[test]
 fn cache_follows_the_kubelets_renewal_and_passes_through_on_a_full_disk() {
-    let env = converted(1);
+    let env = converted(TestEnv::with_nodes(1));
     let node = &env.nodes[0];
     let in_its_mounts = format!("nsenter --mount --target $(cat {node}.pid)");
-    sh(format!("{in_its_mounts} sh -ec 'mkdir -p {OBJECTS}; mount -t tmpfs -o size=1m,mode=700 tmpfs {OBJECTS}'")).ok();
-    env.afterwards(format!("{in_its_mounts} umount --lazy {OBJECTS}"));
+    sh(format!("{in_its_mounts} sh -ec 'mkdir -p {STATE}; mount -t tmpfs -o size=2m,mode=700 tmpfs {STATE}'")).ok();
+    // The kubeconfig moves to the same small disk.
+    let original = kubeconfig(node);
+    sh(format!("{in_its_mounts} sh -ec 'mv {KUBECONFIG} {STATE}; ln -s {STATE}/kubelet.conf {KUBECONFIG}'")).ok();
+    env.afterwards(format!("{in_its_mounts} sh -ec 'mv {STATE}/kubelet.conf {KUBECONFIG}; umount --lazy {STATE}'"));
     enable_cache(node, "").ok();
-    let filler = node.file(OBJECTS).join("filler");
-    sh(format!("cat /dev/zero >{}", filler.display())).fails_with("No space left");
+    let filler = node.file(STATE).join("filler");
+    let fill_disk = || sh(format!("cat /dev/zero >{}", filler.display())).fails_with("No space left");
+    fill_disk();
     deploy(&env, "shop", node);
     assert!(node.scrape(CACHE_METRICS_PORT).value(r#"holdfast_cache_faults_total{cause="write_failed"}"#) > 0.0);
-    std::fs::remove_file(filler).unwrap();
+    std::fs::remove_file(&filler).unwrap();
     wait_for(|| on_disk(node, "\"word\":\"first\""), |is_there| *is_there);
     node.scrape(CACHE_METRICS_PORT).assert_has_released_metrics("cache", |_| true);
 
@@ -241,4 +249,58 @@ fn cache_follows_the_kubelets_renewal_and_passes_through_on_a_full_disk() {
     let call_with = |file: &str| call_cache(node, &format!("--cert {}", node.file(file).display()));
     call_with(link.to_str().unwrap()).reply().is(200, "Node");
     assert_handshake_fails(call_with("/var/lib/kubelet/pki/first.pem"));
+
+    fill_disk();
+    convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
+    assert_eq!(sh(format!("{in_its_mounts} cat {KUBECONFIG}")).ok(), original.trim());
+}
+
+/// Starts an HTTP proxy on the node's loopback, and returns its address and the requests that it has had.
+fn http_proxy_on(node: &Node) -> (SocketAddr, Arc<parking_lot::Mutex<String>>) {
+    let start = || {
+        let namespace = std::fs::File::open(format!("/run/netns/lab-{node}")).unwrap();
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), None).unwrap();
+        sockets::proxy()
+    };
+    std::thread::scope(|scope| scope.spawn(start).join().unwrap())
+}
+
+#[test]
+fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installation() {
+    let env = converted(TestEnv::exclusive());
+    let node = &env.nodes[0];
+    let (proxy, requests) = http_proxy_on(node);
+    let url = format!("http://ann:hunter2@{proxy}");
+    // The pause keeps the running agents as they are. The Job copies the DaemonSet's template.
+    let agents = "daemonset/holdfast-agent";
+    env.afterwards(format!("{SYSTEM} set env {agents} HTTPS_PROXY-; {SYSTEM} annotate {agents} holdfast.dev/paused-"));
+    sh(format!("{SYSTEM} annotate {agents} holdfast.dev/paused=true; {SYSTEM} set env {agents} HTTPS_PROXY={url}"))
+        .ok();
+    let pods = sh("kubectl get pods --all-namespaces --watch -o json").spawn();
+
+    enable_cache(node, "").ok();
+    let mirror_pod = || sh(format!("kubectl -n kube-system get pod holdfast-cache-{node} -o json"));
+    mirror_pod().wait_for_output(&format!("http://{proxy}"));
+    assert_has(&requests.lock(), "Proxy-Authorization: Basic YW5uOmh1bnRlcjI=");
+    assert_lacks(&pods.wait_for_log("install-cache"), "hunter2");
+
+    // An earlier release recorded no layout, and put the whole URL in the manifest.
+    let record =
+        text(&node.object()["metadata"]["annotations"]["holdfast.dev/converted"]).replace(r#""layout":1,"#, "");
+    merge_patch(
+        &format!("/api/v1/nodes/{node}"),
+        &json!({"metadata": {"annotations": {"holdfast.dev/converted": record}}}),
+    );
+    sh(format!(
+        "cd {}; sed -i 's/\"layout\":1,//' proven.json switched.json
+        sed 's|http://{proxy}|{url}|' {1} >manifest; cp manifest {1}",
+        node.file(STATE).display(),
+        node.file("/etc/kubernetes/manifests/holdfast-cache.yaml").display()
+    ))
+    .ok();
+    mirror_pod().wait_for_output("hunter2");
+
+    convert(&format!("--edge-nodes {node}")).ok();
+    wait_for(|| mirror_pod().wait_until_ok(), |pod| !pod.contains("hunter2"));
+    convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
 }
