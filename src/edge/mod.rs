@@ -14,3 +14,6 @@ pub mod agent;
 pub mod kubelet_proxy;
 pub mod node_setup;
 pub(crate) mod store;
+
+/// The loopback port of the kubelet proxy's metrics and probes, which the agent and node setup call too.
+const KUBELET_PROXY_METRICS_PORT: u16 = 10270;

@@ -53,6 +53,8 @@ pub enum ToServer {
     },
     /// When the node's oldest inhibit file was written, or `None` if there is none. It is sent whenever that changes.
     Inhibited { since: Option<jiff::Timestamp> },
+    /// What cannot be written to the node's disk, or `None` if all writes work. It is sent whenever that changes.
+    Disk { error: Option<String> },
     /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,

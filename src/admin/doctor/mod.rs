@@ -47,6 +47,7 @@ pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
         ("roles", roles::describe(cluster), Ok(roles::check(cluster))),
         ("sessions", "every edge node that is ready has an agent connected", nodes::check_sessions(cluster)),
         ("clocks", "the nodes' clocks are correct", node_health::check_clocks(cluster).await),
+        ("disks", "no connected edge node fails to write to its disk", node_health::check_disks(cluster)),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),
         ("versions", "the servers, the agents and this program have the same version", nodes::check_versions(cluster)),

@@ -1,4 +1,4 @@
-//! Checks the machines themselves.
+//! Checks the machines themselves: their clocks and their disks.
 //!
 //! A node's clock shows in its kubelet's Lease. The kubelet sets `renewTime` by the node's clock, and kube-apiserver
 //! dates the same write by its own in `managedFields`. So the check needs neither a tunnel session nor a correct clock
@@ -61,6 +61,21 @@ pub async fn check_clocks(cluster: &Snapshot) -> CheckResult {
         problems.push(Problem::warning(format!("these nodes have a wrong clock: {names}"), SET_THE_CLOCK));
     }
     Ok(problems)
+}
+
+/// Each connected agent reports whether it and its node's kubelet proxy can write their files.
+pub fn check_disks(cluster: &Snapshot) -> CheckResult {
+    let failing = cluster.sessions()?.iter().filter_map(|session| {
+        Some(format!("{} ({})", session.metadata.name.as_ref()?, session.status.disk_error.as_ref()?))
+    });
+    let Some(names) = summarize(failing) else { return Ok(Vec::new()) };
+
+    Ok(vec![Problem::failure(
+        format!(
+            "these nodes cannot write to their disks, and would use outdated files after a restart offline: {names}"
+        ),
+        "free disk space under /var/lib on each of these nodes, or repair its file system; the writes are then retried",
+    )])
 }
 
 /// False if the sessions are unknown.

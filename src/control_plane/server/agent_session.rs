@@ -117,6 +117,7 @@ impl AgentSession {
                 sleep(COMMAND_INTERVAL).await;
             }
             ToServer::Inhibited { since } => self.upgrades.registry.note_inhibition(&self.node, since),
+            ToServer::Disk { error } => self.upgrades.registry.note_disk_error(&self.node, error.as_deref()),
             ToServer::Unknown => {}
         }
         Ok(())

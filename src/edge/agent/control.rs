@@ -35,7 +35,7 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
     wire::send(&mut writer, &ToServer::PodListDigest { digest }).await?;
 
     let (reply_sender, replies) = mpsc::channel(1);
-    let sender = Sender { agent, writer, replies, reported_inhibited_since: None };
+    let sender = Sender { agent, writer, replies, reported_inhibited_since: None, reported_disk_error: None };
     tokio::select! {
         result = receive(agent, reader, reply_sender) => result,
         result = sender.run() => result,
@@ -59,6 +59,7 @@ struct Sender<'a> {
     replies: mpsc::Receiver<Reply>,
     /// What the server was last told on this stream.
     reported_inhibited_since: Option<Timestamp>,
+    reported_disk_error: Option<String>,
 }
 
 impl Sender<'_> {
@@ -68,7 +69,10 @@ impl Sender<'_> {
         loop {
             tokio::select! {
                 (id, entry) = self.agent.outbox.next() => self.deliver(id, entry).await?,
-                _ = inhibit_poll.tick() => self.report_inhibit_change().await?,
+                _ = inhibit_poll.tick() => {
+                    self.report_inhibit_change().await?;
+                    self.report_disk_change().await?;
+                }
             }
         }
     }
@@ -80,6 +84,16 @@ impl Sender<'_> {
         if since != self.reported_inhibited_since {
             self.reported_inhibited_since = since;
             wire::send(&mut self.writer, &ToServer::Inhibited { since }).await?;
+        }
+        Ok(())
+    }
+
+    async fn report_disk_change(&mut self) -> anyhow::Result<()> {
+        let error = self.agent.disk_error().await;
+
+        if error != self.reported_disk_error {
+            self.reported_disk_error.clone_from(&error);
+            wire::send(&mut self.writer, &ToServer::Disk { error }).await?;
         }
         Ok(())
     }

@@ -39,6 +39,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use http::StatusCode;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -47,7 +48,9 @@ use self::outbox::Outbox;
 use self::pods::Pods;
 pub use self::ports::AllowedPorts;
 use self::uplink::ConnectionStatus;
+use crate::edge::KUBELET_PROXY_METRICS_PORT;
 use crate::edge::store::disk;
+use crate::net::loopback;
 
 /// Some Windows editors start a text file with this.
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -101,6 +104,16 @@ impl Agent {
             inhibit_dir,
             api_token_file,
         })
+    }
+
+    /// Says which of the agent and the kubelet proxy is failing to write its files, if either is.
+    async fn disk_error(&self) -> Option<String> {
+        if let Some(error) = self.pods.save_error() {
+            return Some(error);
+        }
+
+        let proxy_readiness = loopback::status(KUBELET_PROXY_METRICS_PORT, "/readyz").await.ok()?;
+        (proxy_readiness == StatusCode::SERVICE_UNAVAILABLE).then(|| "the kubelet proxy cannot write its cache".into())
     }
 }
 

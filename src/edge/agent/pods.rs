@@ -101,6 +101,12 @@ impl Pods {
         self.save().await;
     }
 
+    /// Why the file does not have the current list, if it does not.
+    pub fn save_error(&self) -> Option<String> {
+        let error = self.0.save_error.borrow().clone()?;
+        Some(format!("the agent cannot write {}: {error}", self.0.path.display()))
+    }
+
     /// Repeats each failed write until one succeeds, whether or not the agent is connected. It never returns.
     pub async fn retry_failed_saves(&self) {
         let mut save_error = self.0.save_error.subscribe();

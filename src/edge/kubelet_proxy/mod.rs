@@ -48,8 +48,8 @@ use crate::web::probes::{self, Health};
 
 /// The loopback port that the kubelet connects to.
 pub const PORT: u16 = 10269;
-/// The loopback port for `/metrics` and `/healthz`.
-pub const METRICS_PORT: u16 = 10270;
+/// The loopback port for `/metrics`, `/healthz` and `/readyz`. The last fails while the cache cannot be written.
+pub const METRICS_PORT: u16 = super::KUBELET_PROXY_METRICS_PORT;
 /// The file in `--tls-dir` with `USER:PASSWORD` for the proxy in `HTTPS_PROXY`. They are kept out of that variable,
 /// because a static pod's environment shows in its mirror pod.
 pub const PROXY_CREDENTIALS_FILE: &str = "proxy-credentials";
@@ -103,9 +103,9 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     INFO.with_label_values(&[&options.id]).set(1);
 
     let mut tasks = JoinSet::new();
-    tasks.spawn(probes::serve(metrics_socket, health)?.map(drop));
+    tasks.spawn(probes::serve(metrics_socket, health.clone())?.map(drop));
     tasks.spawn(async move { upstream.monitor().await });
-    tasks.spawn(write_behind::run(store));
+    tasks.spawn(write_behind::run(store, health));
     tasks.spawn(listener.run(kubelet_socket));
     info!(version = env!("CARGO_PKG_VERSION"), "kubelet proxy started");
 

@@ -14,6 +14,7 @@ use tracing::{info, warn};
 use super::sweep::{SweepOutcome, sweep};
 use crate::edge::store::{Store, disk};
 use crate::timer::{Timer, TimerName};
+use crate::web::probes::Health;
 
 /// Lets a burst of changes to a pod's status become one write.
 const WRITE_DEBOUNCE: Duration = Duration::from_millis(100);
@@ -21,8 +22,8 @@ const WRITE_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// The kubelet can ask for a new pod's Secret just before the store has that pod.
 const SWEEP_GRACE: Timer = Timer::from_secs(TimerName::CacheSweepGrace, 10);
 
-/// Keeps the disk up to date with the store. It never returns.
-pub async fn run(store: Arc<Store>) {
+/// Keeps the disk up to date with the store, and marks `health` as not ready while that fails. It never returns.
+pub async fn run(store: Arc<Store>, health: Arc<Health>) {
     let mut is_failing = false;
     let mut next_sweep = None;
     loop {
@@ -50,6 +51,7 @@ pub async fn run(store: Arc<Store>) {
             _ => {}
         }
         is_failing = result.is_err();
+        health.set_ready(!is_failing);
     }
 }
 

@@ -42,8 +42,15 @@ impl SessionRegistry {
         let id = state.next_id();
         let superseded = CancellationToken::new();
 
-        let session =
-            LocalSession { id, since, agent_version, inhibited_since: None, opener, superseded: superseded.clone() };
+        let session = LocalSession {
+            id,
+            since,
+            agent_version,
+            inhibited_since: None,
+            disk_error: None,
+            opener,
+            superseded: superseded.clone(),
+        };
         if let Some(previous) = state.local_sessions.insert(node.clone(), session) {
             previous.superseded.cancel();
         }

@@ -26,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 pub(in crate::tunnel) use self::guards::SessionGuard;
 pub use self::session::Session;
 use crate::k8s::NodeName;
+use crate::net::connect::sanitize_header_text;
 use crate::net::relay;
 use crate::tunnel::transport::Stream;
 use crate::tunnel::transport::http2::{Opener, StreamRejected};
@@ -33,6 +34,7 @@ use crate::tunnel::transport::wire::{SessionDetail, SessionEvent, path};
 
 /// A subscriber that falls more than this many events behind loses its stream, and starts again from the whole table.
 const MAX_EVENT_BACKLOG: usize = 4096;
+const MAX_DISK_ERROR_LENGTH: usize = 200;
 
 static SESSIONS: LazyLock<IntGauge> = LazyLock::new(|| {
     register_int_gauge!("holdfast_tunnel_sessions", "Agents connected to this replica.").expect("unique metric")
@@ -80,6 +82,7 @@ struct LocalSession {
     since: Timestamp,
     agent_version: String,
     inhibited_since: Option<Timestamp>,
+    disk_error: Option<String>,
     opener: Opener,
     /// Cancelled when the node has a newer session.
     superseded: CancellationToken,
@@ -209,6 +212,14 @@ impl SessionRegistry {
         }
     }
 
+    /// Records what the node's agent reports that it cannot write, for the `Session` resource.
+    pub fn note_disk_error(&self, node: &NodeName, error: Option<&str>) {
+        if let Some(session) = self.state.lock().local_sessions.get_mut(node) {
+            // The text comes from an untrusted node, and ends up on a terminal.
+            session.disk_error = error.map(|error| sanitize_header_text(&format!("{error:.MAX_DISK_ERROR_LENGTH$}")));
+        }
+    }
+
     /// The number of agents that are connected to this replica.
     pub fn local_session_count(&self) -> usize {
         self.state.lock().local_sessions.len()
@@ -223,6 +234,7 @@ impl SessionRegistry {
             since: session.since,
             version: session.agent_version.clone(),
             inhibited_since: session.inhibited_since,
+            disk_error: session.disk_error.clone(),
             round_trip_micros: session.opener.round_trip().map(|time| time.as_micros() as u64),
         });
         details.collect()

@@ -47,6 +47,9 @@ pub struct SessionStatus {
     /// When the node's oldest inhibit file was written, by the node's clock. Unset if there is no such file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inhibited_since: Option<Time>,
+    /// What the agent or the kubelet proxy is failing to write to the node's disk. Unset if their writes work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_error: Option<String>,
 }
 
 impl Session {
@@ -105,6 +108,7 @@ impl Session {
             round_trip_micros: detail.round_trip_micros.map(|micros| micros as i64),
             agent_version: detail.version,
             inhibited_since: detail.inhibited_since.map(Time),
+            disk_error: detail.disk_error,
         };
         Self::new(&detail.node, status)
     }

@@ -98,6 +98,9 @@ pub struct SessionDetail {
     pub round_trip_micros: Option<u64>,
     /// When the node's oldest inhibit file was written, if it has any.
     pub inhibited_since: Option<Timestamp>,
+    /// What the agent reports that it cannot write to the node's disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_error: Option<String>,
 }
 
 /// Writes one message and flushes it.

@@ -115,7 +115,10 @@ fn agent_saves_its_pod_list_once_a_full_disk_is_freed() {
     create(&env.path("/api/v1", "pods"), &json!({"metadata": {"name": "till"}, "spec": spec}));
     agent.wait_for_log("cannot save the list of pods");
     assert_lacks(&saved_list().ok(), "box:2");
+    let said = wait_for_text(|| findings("disks"), "hoarder (the agent cannot write");
+    assert!(said.starts_with("failed") && said.contains("No space left") && said.contains("free disk space"), "{said}");
 
     disk.free();
     saved_list().wait_for_output("box:2");
+    wait_for(|| findings("disks"), |said| said.starts_with("ok"));
 }

@@ -208,7 +208,9 @@ fn cache_follows_the_kubelets_renewal_and_passes_through_on_a_full_disk() {
     fill_disk();
     deploy(&env, "shop", node);
     assert!(node.scrape(CACHE_METRICS_PORT).value(r#"holdfast_cache_faults_total{cause="write_failed"}"#) > 0.0);
+    sh("holdfast doctor").wait_for_failure(&format!("{node} (the kubelet proxy cannot write its cache)"));
     std::fs::remove_file(&filler).unwrap();
+    wait_until(|| node.session()["diskError"].is_null());
     wait_for(|| on_disk(node, "\"word\":\"first\""), |is_there| *is_there);
     node.scrape(CACHE_METRICS_PORT).assert_has_released_metrics("cache", |_| true);
 
