@@ -86,6 +86,8 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 50m, memory: 64Mi}
+            # docs/install.md says what this has room for, and when to raise it.
+            limits: {memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

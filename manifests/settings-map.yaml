@@ -77,6 +77,13 @@
       path: /spec/template/spec/containers/0/env/-
       value: {name: HOLDFAST_NODE_PORT_MEMORY, value: $VALUE}
 
+- key: server-memory-limit
+  helmValue: serverMemoryLimit
+  patches:
+    - kind: Deployment
+      path: /spec/template/spec/containers/0/resources/limits/memory
+      value: $VALUE
+
 - key: machine-provider
   helmValue: machines.provider
   resources: [machines/rbac.yaml]

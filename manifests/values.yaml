@@ -16,6 +16,8 @@ allowPorts: []
 portRecord: false
 # How long a deleted Service can get its NodePorts back, such as 30m. "0" turns this off. The default is 10m.
 nodePortMemory: ""
+# The memory limit of each server, such as 1Gi. The default is 512Mi.
+serverMemoryLimit: ""
 # The names of the only nodes that the servers may run on.
 serverNodes: []
 # Runs the servers only on nodes with the label that `holdfast convert` gives to cloud nodes.

@@ -71,7 +71,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: NoneOnDryRun
     failurePolicy: Ignore
-    timeoutSeconds: 3
+    timeoutSeconds: 5
     clientConfig:
       service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/returning-services}
     rules:

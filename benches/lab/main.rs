@@ -12,6 +12,8 @@ mod failover;
 mod idle;
 mod kubelet_proxy;
 mod large_cluster;
+mod memory;
+mod node_ports;
 mod rollout;
 mod service_update;
 mod soak;
@@ -28,6 +30,10 @@ mod simulated_kubelets;
 mod simulated_link;
 mod standalone;
 
+#[path = "../../tests/integration/apiserver/admission/client.rs"]
+mod bad_client;
+#[path = "../../tests/integration/apiserver/node_ports/burst.rs"]
+mod burst;
 #[allow(dead_code, reason = "only the tests use some of it")]
 #[path = "../../tests/integration/lab/tunnel/fixture.rs"]
 mod fixture;
@@ -50,6 +56,8 @@ fn main() {
         "tunnel" => tunnel::measure(),
         "failover" => failover::measure(),
         "admission" => admission::measure(),
+        "nodeports" => node_ports::measure(),
+        "memory" => memory::measure(),
         "rest" => idle::measure(),
         "cache" => kubelet_proxy::measure(),
         "fleet" => large_cluster::measure(),

@@ -4,14 +4,15 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Secret;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::task::JoinSet;
 
 use super::api_server::ApiServer;
 use super::fixtures::{Fixtures, assert_keeps, embedded_json, items, string};
 use crate::admin::install::{self, Choices};
 use crate::control_plane::node::kubelet_port;
-use crate::control_plane::nodeport::{self, Assignment, ReleasedPorts};
+use crate::control_plane::nodeport::{self, Assignment, ReleasedPorts, ServiceKey};
 use crate::control_plane::upgrade::rollout_state::StoredRolloutState;
-use crate::k8s::{Uid, replicas};
+use crate::k8s::{ResourceVersion, Uid, replicas};
 use crate::net::Address;
 use crate::pki::authority::Authority;
 use crate::pki::{self, secret};
@@ -110,23 +111,28 @@ fn take_node_ports(spec: &mut Value) -> Vec<Assignment> {
 
 pub async fn released_node_ports_are_given_back_and_stored_alike(fixtures: &Fixtures) {
     let config_map = fixtures.json("cluster/configmaps/node-ports.json");
-    let never_expiring = |server: &ApiServer| ReleasedPorts { client: server.client(), retention: SignedDuration::MAX };
+    let mut tasks = JoinSet::new();
+    let mut never_expiring =
+        |server: &ApiServer| ReleasedPorts::start(&mut tasks, &server.client(), SignedDuration::MAX).unwrap();
 
     for name in ["web", "front"] {
         let service = fixtures.json(&format!("cluster/services/{name}.json"));
+        let service_key = ServiceKey::new("default", name);
 
         // The Service has been deleted, and is being created again with no NodePorts.
         let mut spec = service["spec"].clone();
         let node_ports = take_node_ports(&mut spec);
         let spec = nodeport::Spec::deserialize(spec).unwrap();
         let server = ApiServer::with_objects([config_map.clone()]);
-        let restorable = never_expiring(&server).restorable("default", name, None, &spec).await.unwrap();
+        let restorable = never_expiring(&server).restorable(&service_key, None, &spec).await.unwrap();
         assert_eq!(restorable.free.len(), node_ports.len(), "{name}");
         assert!(node_ports.iter().all(|port| restorable.free.contains(port)), "{name} got {:?}", restorable.free);
 
         // The Service is about to be deleted.
-        let server = ApiServer::with_objects([config_map.clone(), service]);
-        never_expiring(&server).record("default", name).await.unwrap();
+        let mut before_the_release = config_map.clone();
+        before_the_release["data"] = json!({});
+        let server = ApiServer::with_objects([before_the_release, service]);
+        never_expiring(&server).record(&service_key, ResourceVersion::UNKNOWN).await.unwrap();
         let key = format!("default.{name}");
         let written = embedded_json(&server.last_write()["data"][&key]);
         let mut recorded = embedded_json(&config_map["data"][&key]);

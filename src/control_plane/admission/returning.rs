@@ -5,83 +5,95 @@
 //! are still free. This is best effort: a failure becomes a warning, and a write is never denied.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use anyhow::anyhow;
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
 use tracing::warn;
 
 use super::service::{self, Service};
 use super::{Request, Verdict};
-use crate::control_plane::nodeport::{self, ReleasedPorts, Restorable};
-use crate::k8s::describe_any;
+use crate::control_plane::nodeport::{self, ReleasedPorts, Restorable, ServiceKey, Spec};
+use crate::k8s::{ResourceVersion, describe_any};
 use crate::parse;
 
-/// Shorter than kube-apiserver's timeout for this webhook, after which the client would get no warning.
-const REVIEW_TIMEOUT: Duration = Duration::from_millis(2500);
 const MAX_PORTS_IN_WARNING: usize = 20;
 
-/// Limits the concurrent reviews, and so the requests to the API server that they can cause.
-static REVIEW_PERMITS: Semaphore = Semaphore::const_new(16);
+/// A write to a Service, without the rest of its review.
+pub(super) struct Change {
+    key: ServiceKey,
+    dry_run: bool,
+    old_version: ResourceVersion,
+    /// `None` for a create.
+    old: Option<Spec>,
+    /// `None` for a delete.
+    new: Option<Spec>,
+}
 
-pub(super) async fn review(request: &Request<Service>, released: &ReleasedPorts) -> Verdict {
+impl Change {
+    /// Returns `None` if the Service's ports are not to be kept.
+    pub fn from_review(request: Request<Service>) -> Option<Self> {
+        let service = request.object.as_ref().or(request.old_object.as_ref())?;
+        // The name is read from the object, since `request.name` is empty when a whole collection is deleted.
+        let name = service.metadata.name.as_deref()?;
+        // Both become part of a URL, and of a key in which a dot separates them.
+        let is_valid = |name: &str| parse::is_object_name(name) && !name.contains('.');
+        if service.opts_out() || !is_valid(&request.namespace) || !is_valid(name) {
+            return None;
+        }
+
+        let old_version = request.old_object.as_ref().and_then(|old| old.metadata.resource_version.as_deref());
+        Some(Self {
+            key: ServiceKey::new(&request.namespace, name),
+            dry_run: request.dry_run,
+            old_version: ResourceVersion::parse(old_version),
+            old: request.old_object.map(|service| service.spec),
+            new: request.object.map(|service| service.spec),
+        })
+    }
+
+    pub fn memory_size(&self) -> usize {
+        self.old.iter().chain(&self.new).map(Spec::memory_size).sum()
+    }
+}
+
+/// Records the ports that the write releases, and patches in those that it should get back. One write can do both.
+pub(super) async fn review(change: Change, released: &ReleasedPorts) -> Verdict {
     let mut verdict = Verdict::default();
-    let Some(service) = request.object.as_ref().or(request.old_object.as_ref()) else { return verdict };
-    if released.retention.is_zero() || service.opts_out() {
-        return verdict;
+    let (key, old, new) = (&change.key, change.old.as_ref(), change.new.as_ref());
+
+    let releases_ports = old.is_some_and(|old| nodeport::releases_ports(old, new));
+    if releases_ports
+        && !change.dry_run
+        && let Err(error) = released.record(key, change.old_version).await
+    {
+        verdict.warnings.push(report_failure(key, error));
     }
 
-    // The name is read from the object, since `request.name` is empty when a whole collection is deleted.
-    let name = service.metadata.name.as_deref().unwrap_or_default();
-    let namespace = request.namespace.as_str();
-    // Both become part of a URL.
-    if !parse::is_object_name(namespace) || !parse::is_object_name(name) {
-        return verdict;
-    }
-
-    let result = match timeout(REVIEW_TIMEOUT, record_and_restore(request, name, released)).await {
-        Ok(result) => result,
-        Err(_elapsed) => Err(anyhow!("the API server did not answer within {REVIEW_TIMEOUT:?}")),
-    };
-    match result {
-        Ok(Restorable { free, taken }) => {
-            verdict.patch = service::patch_node_ports(request, free);
-            if !taken.is_empty() {
-                verdict.warnings.push(taken_ports_warning(name, &taken));
-            }
+    let Some(new) = new.filter(|new| nodeport::needs_ports(old, new)) else { return verdict };
+    match released.restorable(key, old, new).await {
+        Ok(Restorable { free, taken, shared }) => {
+            verdict.patch = service::patch_node_ports(free, change.dry_run);
+            verdict.warnings.extend(lost_ports_warning(key, &taken, "which is no longer free; it gets a new one"));
+            verdict.warnings.extend(lost_ports_warning(
+                key,
+                &shared,
+                "which two port numbers cannot share; one gets a new one",
+            ));
         }
-        Err(error) => {
-            let error = describe_any(error);
-            warn!(namespace, name, error, "cannot record or restore a Service's NodePorts");
-            verdict.warnings.push(format!("Holdfast cannot record or restore this Service's NodePorts: {error:.200}"));
-        }
+        Err(error) => verdict.warnings.push(report_failure(key, error)),
     }
     verdict
 }
 
-/// Records the ports that the write releases, and returns those that it should get back. One write can do both.
-async fn record_and_restore(
-    request: &Request<Service>,
-    name: &str,
-    released: &ReleasedPorts,
-) -> anyhow::Result<Restorable> {
-    let _permit = REVIEW_PERMITS.acquire().await;
-    let old = request.old_object.as_ref().map(|service| &service.spec);
-    let new = request.object.as_ref().map(|service| &service.spec);
-
-    let releases_ports = old.is_some_and(|old| nodeport::releases_ports(old, new));
-    if releases_ports && !request.dry_run {
-        released.record(&request.namespace, name).await?;
-    }
-
-    match new {
-        Some(new) if nodeport::needs_ports(old, new) => released.restorable(&request.namespace, name, old, new).await,
-        _ => Ok(Restorable::default()),
-    }
+/// Logs the error, and returns the warning for the client. That names the Service, since a client may write many.
+fn report_failure(key: &ServiceKey, error: anyhow::Error) -> String {
+    let (namespace, name, error) = (key.namespace(), key.name(), describe_any(error));
+    warn!(namespace, name, error, "cannot record or restore a Service's NodePorts");
+    format!("Holdfast cannot record or restore this Service's NodePorts ({name}): {error:.200}")
 }
 
-fn taken_ports_warning(name: &str, taken: &BTreeSet<i32>) -> String {
-    let numbers: Vec<_> = taken.iter().take(MAX_PORTS_IN_WARNING).map(i32::to_string).collect();
-    format!("Service {name} had NodePort {}, which is no longer free; it gets a new one", numbers.join(", "))
+fn lost_ports_warning(key: &ServiceKey, node_ports: &BTreeSet<i32>, cause: &str) -> Option<String> {
+    let mut numbers: Vec<_> = node_ports.iter().take(MAX_PORTS_IN_WARNING).map(i32::to_string).collect();
+    if node_ports.len() > MAX_PORTS_IN_WARNING {
+        numbers.push(format!("and {} more", node_ports.len() - MAX_PORTS_IN_WARNING));
+    }
+    (!numbers.is_empty()).then(|| format!("Service {} had NodePort {}, {cause}", key.name(), numbers.join(", ")))
 }

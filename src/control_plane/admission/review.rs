@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::k8s::StatusError;
-use crate::upgrade_api::policy::Annotations;
 use crate::web::check_depth;
 
 const API_VERSION: &str = "admission.k8s.io/v1";
@@ -50,29 +49,9 @@ impl<K: DeserializeOwned> Request<K> {
         let text = str::from_utf8(body).map_err(|error| malformed(error.to_string()))?;
         let review: RequestReview<K> = serde_json::from_str(text).map_err(|error| malformed(error.to_string()))?;
         if review.api_version != API_VERSION {
-            return Err(malformed(format!("its apiVersion is {:?}", review.api_version)));
+            return Err(malformed(format!("its apiVersion is {:?}", format!("{:.100}", review.api_version))));
         }
         Ok(review.request)
-    }
-}
-
-/// A subset of `ObjectMeta`.
-#[derive(Default, Deserialize)]
-pub struct Metadata {
-    pub name: Option<String>,
-    annotations: Option<Annotations>,
-    labels: Option<Annotations>,
-}
-
-static EMPTY_MAP: Annotations = Annotations::new();
-
-impl Metadata {
-    pub fn annotations(&self) -> &Annotations {
-        self.annotations.as_ref().unwrap_or(&EMPTY_MAP)
-    }
-
-    pub fn labels(&self) -> &Annotations {
-        self.labels.as_ref().unwrap_or(&EMPTY_MAP)
     }
 }
 

@@ -52,15 +52,16 @@ pub(super) fn review(request: &Request<Service>) -> Verdict {
         verdict.warnings.push(warning);
     }
 
-    verdict.patch = patch_node_ports(request, nodeport::ports_to_keep(&old.spec, &new.spec));
+    let assignments = nodeport::ports_to_keep(&old.spec, &new.spec);
+    verdict.patch = patch_node_ports(assignments, request.dry_run);
     verdict
 }
 
 /// Builds the patch that makes `assignments`, and counts them in the metric.
-pub(super) fn patch_node_ports(request: &Request<Service>, assignments: Vec<Assignment>) -> Vec<PatchOperation> {
-    if !assignments.is_empty() && !request.dry_run {
+pub(super) fn patch_node_ports(assignments: Vec<Assignment>, dry_run: bool) -> Vec<PatchOperation> {
+    if !assignments.is_empty() && !dry_run {
         PORTS_KEPT.inc_by(assignments.len() as u64);
-        debug!(namespace = request.namespace, name = request.name, ports = assignments.len(), "kept NodePorts");
+        debug!(ports = assignments.len(), "kept NodePorts");
     }
     assignments.into_iter().map(patch_operation).collect()
 }

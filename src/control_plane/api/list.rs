@@ -1,44 +1,44 @@
 //! Lists `pods.holdfast.dev`.
 //!
-//! A list is kube-apiserver's own list of pods, filtered and converted. Its `resourceVersion` and `continue` token are
-//! passed through, so selectors, paging and versions work the same on every replica.
+//! A list is kube-apiserver's own list of pods, filtered and converted one pod at a time. Its `resourceVersion` and
+//! `continue` token are passed through, so selectors, paging and versions work the same on every replica.
 
 use actix_web::HttpResponse;
+use actix_web::web::Data;
 use k8s_openapi::api::core::v1::Pod;
-use kube::core::ObjectList;
-use serde_json::json;
+use kube::api::ObjectMeta;
+use kube::core::ListMeta;
+use serde_json::{Value, json};
 
 use super::State;
 use super::format::ResponseFormat;
 use super::managed::ManagedFilter;
+use super::objects::{Framing, Objects, unreadable};
 use super::request::ApiRequest;
+use super::streaming::{self, Sink};
 use super::upstream::pods_request;
 use crate::k8s::StatusError;
 use crate::upgrade_api::PodUpgrade;
+use crate::web::Charge;
 
-/// The most pods that are read from kube-apiserver at once, which bounds the whole pods in memory.
+/// The most pods that kube-apiserver is asked for at once.
 const UPSTREAM_PAGE_SIZE: usize = 250;
 /// The most upstream pages that are read to fill one page for the client. The API allows a page to be short.
 const MAX_UPSTREAM_PAGES: usize = 20;
+/// The client's parameters that say where a list starts.
+const START_PARAMETERS: [&str; 3] = ["continue", "resourceVersion", "resourceVersionMatch"];
 
-/// One page of a list, which may be the whole list.
-pub(super) struct Page {
-    pub items: Vec<PodUpgrade>,
-    pub resource_version: Option<String>,
-    /// Set unless this is the last page.
-    continue_token: Option<String>,
-}
-
-pub(super) async fn serve(state: &State, request: &ApiRequest) -> Result<HttpResponse, StatusError> {
+pub(super) async fn serve(
+    state: Data<State>,
+    request: &ApiRequest,
+    charge: Charge,
+) -> Result<HttpResponse, StatusError> {
     let format = ResponseFormat::negotiate(request)?;
     let limit = parse_limit(request)?;
-    let page = read_page(state, request, limit, &["continue", "resourceVersion", "resourceVersionMatch"]).await?;
 
-    let mut metadata = json!({"resourceVersion": page.resource_version});
-    if let Some(token) = page.continue_token {
-        metadata["continue"] = token.into();
-    }
-    Ok(HttpResponse::Ok().json(format.list(&page.items, metadata)))
+    let own_request = ApiRequest::new(request.http.clone());
+    let produce = async move |sink: &mut Sink| write_list(&state, &own_request, format, limit, sink).await;
+    streaming::respond(&request.http, charge, produce).await
 }
 
 /// As in kube-apiserver, zero means no limit.
@@ -50,44 +50,127 @@ fn parse_limit(request: &ApiRequest) -> Result<Option<usize>, StatusError> {
     }
 }
 
-/// Reads the current state of all pods that `request` selects, whatever its paging and version parameters are.
-pub(super) async fn read_all(state: &State, request: &ApiRequest) -> Result<Page, StatusError> {
-    read_page(state, request, None, &[]).await
-}
-
-/// Reads up to `limit` managed pods. `forwarded` names the client's parameters that say where the list starts.
-async fn read_page(
+async fn write_list(
     state: &State,
     request: &ApiRequest,
+    format: ResponseFormat,
     limit: Option<usize>,
-    forwarded: &[&str],
-) -> Result<Page, StatusError> {
-    let mut filter = ManagedFilter::default();
-    let mut items = Vec::new();
-    let mut continue_token: Option<String> = None;
-    let mut pages_read = 0;
+    sink: &mut Sink,
+) -> Result<(), StatusError> {
+    let items_field = if matches!(format, ResponseFormat::Table { .. }) { "rows" } else { "items" };
+    let render_item = |pod: &PodUpgrade| format.list(std::slice::from_ref(pod), Value::Null)[items_field][0].take();
 
-    loop {
-        // A token cannot point into the middle of an upstream page, so no more is requested than still fits.
-        let room = limit.map_or(usize::MAX, |limit| limit - items.len());
-        let size = room.min(UPSTREAM_PAGE_SIZE).to_string();
-        let upstream_request = match &continue_token {
-            None => pods_request(request, forwarded, &[("limit", &size)])?,
-            Some(token) => pods_request(request, &[], &[("limit", &size), ("continue", token)])?,
-        };
-        let upstream_page: ObjectList<Pod> = state.client.request(upstream_request).await?;
-        pages_read += 1;
-
-        for pod in &upstream_page.items {
-            if filter.includes(state, pod).await? {
-                items.push(PodUpgrade::from(pod));
-            }
-        }
-
-        continue_token = upstream_page.metadata.continue_.filter(|token| !token.is_empty());
-        let is_page_finished = limit.is_some_and(|limit| items.len() >= limit || pages_read == MAX_UPSTREAM_PAGES);
-        if continue_token.is_none() || is_page_finished {
-            return Ok(Page { items, resource_version: upstream_page.metadata.resource_version, continue_token });
+    // The metadata comes last, since the token for the next page is known only then.
+    sink.write(b"{").await;
+    for (field, value) in format.list(&[], Value::Null).as_object().into_iter().flatten() {
+        if field != items_field && field != "metadata" {
+            sink.write(format!("\"{field}\":{value},").as_bytes()).await;
         }
     }
+    sink.write(format!("\"{items_field}\":[").as_bytes()).await;
+
+    let mut pods = PodList::open(state, request, limit, &START_PARAMETERS).await?;
+    let mut filter = ManagedFilter::default();
+    while let Some(pod) = pods.next(render_item).await? {
+        if filter.includes(state, &pod.ownership).await? {
+            if pods.accepted > 0 {
+                sink.write(b",").await;
+            }
+            sink.write(pod.json.as_bytes()).await;
+            pods.accepted += 1;
+        }
+    }
+
+    let mut metadata = json!({"resourceVersion": pods.metadata.resource_version});
+    if let Some(token) = pods.metadata.continue_ {
+        metadata["continue"] = token.into();
+    }
+    sink.write(format!("],\"metadata\":{metadata}}}").as_bytes()).await;
+    Ok(())
+}
+
+/// A pod as it is kept during a wait. A parsed pod can take many times the memory of its JSON.
+pub(super) struct RenderedPod {
+    /// What the client gets.
+    pub json: String,
+    /// A pod with only the namespace and the controller of the real one, for [`ManagedFilter`].
+    pub ownership: Pod,
+    pub has_owner: bool,
+}
+
+impl RenderedPod {
+    pub fn new(pod_json: &[u8], render: impl Fn(&PodUpgrade) -> Value) -> Result<Self, StatusError> {
+        let pod: Pod = serde_json::from_slice(pod_json).map_err(unreadable)?;
+        let upgrade = PodUpgrade::from(&pod);
+
+        let ObjectMeta { namespace, owner_references, .. } = pod.metadata;
+        let owners = owner_references.unwrap_or_default();
+        let controller = owners.iter().find(|owner| owner.controller == Some(true)).cloned();
+        let metadata =
+            ObjectMeta { namespace, owner_references: Some(Vec::from_iter(controller)), ..Default::default() };
+        Ok(Self {
+            json: render(&upgrade).to_string(),
+            ownership: Pod { metadata, ..Default::default() },
+            has_owner: !owners.is_empty(),
+        })
+    }
+}
+
+/// The pods that a request selects, read from kube-apiserver page by page.
+pub(super) struct PodList<'a> {
+    state: &'a State,
+    request: &'a ApiRequest,
+    /// The list ends once the caller has accepted this many pods.
+    limit: Option<usize>,
+    pub accepted: usize,
+    page: Objects,
+    pages_read: usize,
+    /// That of the last page that was read. Once the list has ended, its token is set if there are more pods.
+    pub metadata: ListMeta,
+}
+
+impl<'a> PodList<'a> {
+    /// `forwarded` names the client's parameters that say where the list starts. With none, it is the current state.
+    pub async fn open(
+        state: &'a State,
+        request: &'a ApiRequest,
+        limit: Option<usize>,
+        forwarded: &[&str],
+    ) -> Result<Self, StatusError> {
+        let page = open_page(state, request, limit, forwarded, None).await?;
+        Ok(Self { state, request, limit, accepted: 0, page, pages_read: 0, metadata: ListMeta::default() })
+    }
+
+    pub async fn next(&mut self, render: impl Fn(&PodUpgrade) -> Value) -> Result<Option<RenderedPod>, StatusError> {
+        loop {
+            if let Some(pod_json) = self.page.next().await? {
+                return RenderedPod::new(&pod_json, render).map(Some);
+            }
+
+            self.pages_read += 1;
+            self.metadata = self.page.list_metadata()?;
+            self.metadata.continue_.take_if(|token| token.is_empty());
+
+            let room = self.limit.map(|limit| limit.saturating_sub(self.accepted));
+            let is_finished = room.is_some_and(|room| room == 0 || self.pages_read == MAX_UPSTREAM_PAGES);
+            let Some(token) = self.metadata.continue_.as_deref().filter(|_| !is_finished) else { return Ok(None) };
+            self.page = open_page(self.state, self.request, room, &[], Some(token)).await?;
+        }
+    }
+}
+
+async fn open_page(
+    state: &State,
+    request: &ApiRequest,
+    room: Option<usize>,
+    forwarded: &[&str],
+    continue_token: Option<&str>,
+) -> Result<Objects, StatusError> {
+    // A token cannot point into the middle of an upstream page, so no more is requested than still fits.
+    let size = room.unwrap_or(usize::MAX).min(UPSTREAM_PAGE_SIZE).to_string();
+    let mut added = vec![("limit", size.as_str())];
+    added.extend(continue_token.map(|token| ("continue", token)));
+
+    let upstream_request = pods_request(request, forwarded, &added)?;
+    Objects::open(&state.client, upstream_request, Framing::List, Charge::new(&request.http)).await
 }

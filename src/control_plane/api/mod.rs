@@ -12,6 +12,9 @@
 //!
 //! A request is parsed (`request`), authenticated and authorized (`auth`), handled, and answered in the format that the
 //! client accepts (`format`). `discovery` and `openapi` describe the API to clients.
+//!
+//! Lists and watches hold one pod at a time: `objects` reads kube-apiserver's response piece by piece, and `streaming`
+//! sends the client's in the same way.
 
 mod accept;
 mod auth;
@@ -19,10 +22,12 @@ mod discovery;
 mod format;
 mod list;
 mod managed;
+mod objects;
 mod openapi;
 mod pod;
 mod request;
 mod sessions;
+mod streaming;
 mod table;
 mod upstream;
 mod watch;
@@ -44,11 +49,17 @@ use self::request::{ApiRequest, Resource, Subresource, Verb};
 use crate::control_plane::upgrade::UpgradeService;
 use crate::k8s::{InformerCache, StatusError};
 use crate::pki::ClusterTrust;
-use crate::web::resource;
+use crate::web::{Charge, Connection, Turns, resource};
 
 const SESSIONS_PATH: &str = "/apis/holdfast.dev/v1/sessions";
 const ALL_PODS_PATH: &str = "/apis/holdfast.dev/v1/pods";
 const NAMESPACED_PODS_PATH: &str = "/apis/holdfast.dev/v1/namespaces/{namespace}/pods";
+
+/// What a request is charged while it is handled, mostly for a connection of its own to kube-apiserver.
+const REQUEST_BYTES: usize = 64 << 10;
+
+/// Limits each user's requests that hold whole objects, which are all but lists and watches of pods.
+static WHOLE_OBJECT_TURNS: Turns = Turns::new(16);
 
 static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Requests to the API group holdfast.dev.";
@@ -120,12 +131,25 @@ async fn serve(state: Data<State>, http_request: HttpRequest, payload: Payload) 
 async fn dispatch(state: Data<State>, request: &ApiRequest, payload: Payload) -> Result<HttpResponse, StatusError> {
     let user = state.authenticate(&request.http)?;
     check_verb_is_supported(request)?;
+
+    // All users arrive from kube-apiserver's address, and one of them must not use up the memory of the others.
+    if let Some(connection) = Connection::of(&request.http) {
+        connection.attribute_to_user(&user.name);
+    }
+    let charge = Charge::new(&request.http);
+    if !charge.try_set(REQUEST_BYTES) {
+        let message = format!("user {:?} has too many watches and requests open; close some, or try again", user.name);
+        return Err(StatusError::new(429, message));
+    }
     user.authorize(&state.client, request, request.verb.as_str()).await?;
+
+    let is_streamed = matches!((request.resource, request.verb), (Resource::Pods, Verb::List | Verb::Watch));
+    let _turn = if is_streamed { None } else { WHOLE_OBJECT_TURNS.wait(&request.http).await };
 
     match (request.resource, request.verb) {
         (Resource::Sessions, _) => sessions::serve(&state, request).await,
-        (Resource::Pods, Verb::List) => list::serve(&state, request).await,
-        (Resource::Pods, Verb::Watch) => watch::serve(state, request).await,
+        (Resource::Pods, Verb::List) => list::serve(state, request, charge).await,
+        (Resource::Pods, Verb::Watch) => watch::serve(state, request, charge).await,
         (Resource::Pods, Verb::Get) => pod::get(&state, request).await,
         (Resource::Pods, _) => pod::write(&state, request, user, payload).await,
     }

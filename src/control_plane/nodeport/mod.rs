@@ -7,16 +7,30 @@
 //! - When a Service [releases its ports](releases_ports), as by deletion, [`ReleasedPorts`] records them. If it
 //!   [needs ports](needs_ports) again soon, the same pairing is applied to the record.
 //!
-//! Only `released` calls the API server. Everything else is a function of the old and the new [`Spec`].
+//! Those decisions are functions of the old and the new [`Spec`]. The other files keep the record:
+//!
+//! | File | Purpose |
+//! |---|---|
+//! | `released` | What a review does to record or to restore ports, and how long it may wait |
+//! | `record`, `store` | The entries and the room for them; reading and writing their ConfigMap |
+//! | `holders` | The Services that hold NodePorts now, from a watch |
+//! | `allocator` | Asking kube-apiserver which ports are free |
+//! | `batch` | Sharing one request among concurrent reviews |
 
+mod allocator;
+mod batch;
+mod holders;
 mod matching;
+mod record;
 mod released;
 mod spec;
+mod store;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
+pub use self::record::ServiceKey;
 pub use self::released::{ReleasedPorts, Restorable};
 pub use self::spec::Spec;
 
@@ -70,7 +84,7 @@ pub fn needs_ports(old: Option<&Spec>, new: &Spec) -> bool {
 /// The NodePorts that `new` should get back from `released`, an earlier spec of the same Service.
 ///
 /// A kind of port that `old` has is left out, since [`ports_to_keep`] takes it from there.
-fn ports_to_restore(released: &Spec, old: Option<&Spec>, new: &Spec) -> Vec<Assignment> {
+fn ports_to_restore(released: &Spec, old: Option<&Spec>, new: &Spec) -> Restorable {
     let old_has_node_ports = old.is_some_and(Spec::has_node_ports);
     let old_has_health_check = old.and_then(Spec::health_check_port).is_some();
 
@@ -78,15 +92,19 @@ fn ports_to_restore(released: &Spec, old: Option<&Spec>, new: &Spec) -> Vec<Assi
     let mut port_by_node_port: HashMap<i32, i32> =
         new.ports().iter().filter_map(|port| Some((port.node_port()?, port.port))).collect();
 
+    let mut shared = BTreeSet::new();
     let mut assignments = ports_to_keep(released, new);
     assignments.retain(|assignment| match *assignment {
         Assignment::Port { .. } if old_has_node_ports => false,
         Assignment::Port { index, node_port } => {
             let port = new.ports()[index].port;
             let first_port = *port_by_node_port.entry(node_port).or_insert(port);
+            if port != first_port {
+                shared.insert(node_port);
+            }
             port == first_port
         }
         Assignment::HealthCheck { .. } => !old_has_health_check,
     });
-    assignments
+    Restorable { free: assignments, shared, ..Default::default() }
 }

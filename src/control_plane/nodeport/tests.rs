@@ -181,12 +181,13 @@ fn only_released_ports_are_restored_and_never_so_that_a_create_fails() {
     let cluster_ip = spec(json!({"type": "ClusterIP"}));
     let node_port = spec(json!({"type": "NodePort", "ports": [{"port": 53, "nodePort": 30005}]}));
     let restored = |old: Option<&Spec>, new: Spec| -> Vec<i32> {
-        ports_to_restore(&released, old, &new).iter().map(Assignment::node_port).collect()
+        ports_to_restore(&released, old, &new).free.iter().map(Assignment::node_port).collect()
     };
 
     assert_eq!(restored(None, with_udp_port(53)), [30001, 30001, 30009]);
     // Ports 53 and 54 cannot share a NodePort.
     assert_eq!(restored(Some(&cluster_ip), with_udp_port(54)), [30001, 30009]);
+    assert_eq!(ports_to_restore(&released, None, &with_udp_port(54)).shared, [30001].into());
     // This Service has NodePorts, so it gets only the health check port back.
     assert_eq!(restored(Some(&node_port), with_udp_port(53)), [30009]);
 

@@ -189,7 +189,7 @@ impl Replica {
             trust: self.trust.clone(),
             draining: stop.clone(),
         };
-        let released_ports = ReleasedPorts { client: self.client.clone(), retention: node_port_retention.try_into()? };
+        let released_ports = ReleasedPorts::start(tasks, &self.client, node_port_retention.try_into()?);
 
         let server = http::serve(socket, self.credentials.clone(), api_state, released_ports)?;
         let handle = server.handle();

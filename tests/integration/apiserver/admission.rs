@@ -1,5 +1,8 @@
-//! The validation of DaemonSets, and how the webhooks treat malformed requests.
+//! The validation of DaemonSets, and how the webhooks treat malformed requests and floods.
 
+pub(super) mod client;
+
+use self::client::{Endpoint, labelled_object, review_request};
 use crate::harness::*;
 
 #[test]
@@ -69,4 +72,80 @@ fn malformed_requests_are_rejected_and_the_server_keeps_serving() {
         json!({"apiVersion": "admission.k8s.io/v1", "request": {"uid": "1", "object": large, "oldObject": large}});
     send("", review.to_string()).is(200, r#""allowed":true"#);
     assert!(server.scrape().value(r#"holdfast_admission_reviews_total{verdict="malformed""#) >= 5.0);
+}
+
+const RETURNING: &str = "/mutate/returning-services";
+const ALLOWED: &str = r#""allowed":true"#;
+
+fn answer(endpoint: &Endpoint, request: &str) -> String {
+    endpoint.send(request).unwrap().read_response().unwrap()
+}
+
+#[test]
+fn review_with_400_000_labels_is_answered_and_one_with_too_many_ports_is_rejected() {
+    let _env = TestEnv::with_nodes(0);
+    let endpoint = Endpoint::replica(&Server::all()[1]);
+    let object = labelled_object(200_000);
+    for path in [RETURNING, "/validate/daemonsets"] {
+        assert_has(&answer(&endpoint, &review_request(path, &object)), ALLOWED);
+    }
+
+    let service = json!({"spec": {"ports": vec![json!({"port": 1}); 50_001]}}).to_string();
+    assert_has(&answer(&endpoint, &review_request("/mutate/services", &service)), "more than 50000 ports");
+}
+
+#[test]
+fn slow_large_reviews_hold_up_neither_small_ones_nor_the_large_ones_of_other_callers() {
+    let env = TestEnv::exclusive();
+    let server = &Server::all()[0];
+    let endpoint = Endpoint::replica(server);
+    let large = review_request(RETURNING, &labelled_object(5000));
+    let mut unfinished: Vec<_> = (0..20).map(|_| endpoint.send(&large[..large.len() - 1]).unwrap()).collect();
+
+    assert_has(&answer(&endpoint, &review_request(RETURNING, "{}")), ALLOWED);
+    let from_another_address = "--interface 10.77.0.2 -H Content-Type:application/json --data-binary @-";
+    let (_, body) = large.split_once("\r\n\r\n").unwrap();
+    env.sh(format!("{} {from_another_address}", server.curl(RETURNING))).stdin(body).reply().is(200, ALLOWED);
+
+    // Some had their turn and timed out. The rest never got one, and are told to try again.
+    let answers: Vec<_> = unfinished.iter_mut().map(|connection| connection.read_response().unwrap()).collect();
+    assert!(answers.iter().any(|answer| answer.starts_with("HTTP/1.1 408")), "{answers:?}");
+    assert!(answers.iter().any(|answer| answer.starts_with("HTTP/1.1 429") && answer.contains("retry-after: 1")));
+}
+
+#[test]
+fn idle_connections_are_closed_when_memory_runs_out_and_new_reviews_are_answered() {
+    let _env = TestEnv::exclusive();
+    let server = &Server::all()[1];
+    let endpoint = Endpoint::replica(server);
+
+    // Each leaves its connection with buffers of this size.
+    let padded = review_request(RETURNING, &json!({"padding": "x".repeat(60 << 10)}).to_string());
+    let mut idle = Vec::new();
+    for _ in 0..300 {
+        let mut connection = endpoint.send(&padded).unwrap();
+        assert_has(&connection.read_response().unwrap(), ALLOWED);
+        idle.push(connection);
+    }
+
+    let scrape = server.scrape();
+    assert!(scrape.value(r#"holdfast_http_connections_closed_total{reason="memory""#) > 0.0);
+    assert!(scrape.value("holdfast_http_memory_bytes") <= f64::from(96 << 20));
+    assert_eq!(idle[0].read_head().unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
+
+    drop(idle);
+    wait_for(|| server.scrape().value("holdfast_http_memory_bytes"), |bytes| *bytes < f64::from(1 << 20));
+}
+
+#[test]
+fn connection_that_pipelines_many_requests_is_closed() {
+    let _env = TestEnv::with_nodes(0);
+    let endpoint = Endpoint::replica(&Server::all()[1]);
+    let request = review_request("/mutate/services", "{}");
+
+    let mut few = endpoint.send(request.repeat(3)).unwrap();
+    for _ in 0..3 {
+        assert_has(&few.read_response().unwrap(), ALLOWED);
+    }
+    assert!(endpoint.send(request.repeat(30)).and_then(|mut many| many.read_response()).is_err());
 }

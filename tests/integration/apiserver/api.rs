@@ -1,5 +1,7 @@
 //! `holdfast.dev/v1`, as Kubernetes' clients see it.
 
+use super::admission::client::{Endpoint, api_request, create_unscheduled_pods};
+use crate::harness::simulated::{Effect, Fault};
 use crate::harness::*;
 
 #[test]
@@ -152,4 +154,75 @@ fn official_python_client_lists_watches_and_patches() {
     let phases = env.sh("$LAB_TOOLS/python/bin/python $ROOT/tests/integration/apiserver/client.py $NS").ok();
     assert!(phases.starts_with("Available") && phases.ends_with("gone"), "{phases}");
     till.wait_for_image(&env.nodes[0], "box:2");
+}
+
+#[test]
+fn long_list_arrives_whole_or_fails_and_never_ends_early() {
+    let env = TestEnv::exclusive();
+    // More than kube-apiserver is asked for at once.
+    create_unscheduled_pods(&env, 260, 0);
+    let names: Vec<_> = (0..260).map(|number| format!("till-{number:03}")).collect();
+    let names_in = |list: &Value| items(list).iter().map(name).collect::<Vec<_>>();
+
+    assert_eq!(names_in(&read(&env.path(API, "pods"))), names);
+    let first = read(&env.path(API, "pods?limit=255"));
+    let rest = read(&env.path(API, &format!("pods?limit=255&continue={}", text(&first["metadata"]["continue"]))));
+    assert_eq!([names_in(&first), names_in(&rest)], [&names[..255], &names[255..]]);
+    assert_eq!(rest["metadata"], json!({"resourceVersion": first["metadata"]["resourceVersion"]}));
+    assert_eq!(env.sh("kubectl get pods.holdfast.dev --chunk-size 0 --no-headers").ok().lines().count(), 260);
+    let events = call("GET", &env.path(API, "pods?watch=1&timeoutSeconds=1"), "").is(200, "");
+    assert_eq!(text(&events).matches(r#"{"type":"ADDED""#).count(), 260);
+    call("GET", &env.path(API, "pods?watch=1&labelSelector=%3D"), "").is(400, "Status");
+
+    // The last pod's DaemonSet is in no cache, and cannot be read when most of the list has been sent.
+    let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "gone", "uid": "1", "controller": true});
+    let metadata = json!({"ownerReferences": [owner], "finalizers": ["example.com/keep"]});
+    merge_patch(&env.path("/api/v1", "pods/till-259"), &json!({"metadata": metadata}));
+    let fault = Fault::new(Effect::Reject, "GET", &env.path("/apis/apps/v1", "daemonsets/gone"));
+    assert!(try_read(&env.path(API, "pods")).is_err());
+    drop(fault);
+    merge_patch(&env.path("/api/v1", "pods/till-259"), &json!({"metadata": {"finalizers": null}}));
+}
+
+#[test]
+fn user_with_too_many_watches_is_refused_and_others_are_not() {
+    let env = TestEnv::exclusive();
+    let endpoint = Endpoint::replica(&Server::all()[1]);
+    let watch_as = |user| {
+        let mut connection = endpoint.send(api_request(user, &env.path(API, "pods?watch=1"))).unwrap();
+        (connection.read_head().unwrap(), connection)
+    };
+
+    let mut watches = Vec::new();
+    let refusal = loop {
+        let (head, connection) = watch_as("greedy");
+        if !head.starts_with("HTTP/1.1 200") {
+            break head;
+        }
+        watches.push(connection);
+        assert!(watches.len() < 600, "no watch was refused");
+    };
+    assert!(watches.len() >= 300, "{}", watches.len());
+    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("retry-after"), "{refusal}");
+    assert_has(&watch_as("modest").0, "HTTP/1.1 200");
+
+    // No event arrives, so the server can notice these only by reading.
+    drop(watches);
+    wait_for_text(|| watch_as("greedy").0, "HTTP/1.1 200");
+}
+
+#[test]
+fn watch_whose_client_stops_reading_is_closed() {
+    let env = TestEnv::with_nodes(0);
+    create_unscheduled_pods(&env, 10, 100 << 10);
+    let server = &Server::all()[1];
+    let stalled = || server.scrape().value(r#"holdfast_http_connections_closed_total{reason="stalled""#);
+
+    let request = api_request("ann", &env.path(API, "pods?watch=1"));
+    let mut watch = Endpoint::replica(server).send(request).unwrap();
+    assert_has(&watch.read_head().unwrap(), "HTTP/1.1 200");
+    wait_until(|| stalled() > 0.0);
+
+    let error = std::io::copy(&mut watch.0, &mut std::io::sink()).unwrap_err();
+    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "the watch is still open");
 }

@@ -10,6 +10,11 @@ fn objects(command: &str) -> Vec<Value> {
     objects
 }
 
+fn server_resources(objects: &[Value]) -> &Value {
+    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+    &deployment["spec"]["template"]["spec"]["containers"][0]["resources"]
+}
+
 #[test]
 fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     let template = "helm --namespace kube-system template $ROOT/manifests --kube-version 1.34.0";
@@ -19,11 +24,14 @@ fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     let every_flag = "--replicas 3 --tunnel-address t.example:443 --tls-secret own --port-record --node-port-memory 1h \
         --allow-ports 9100,9256 --server-nodes a,b \
         --machine-provider https://cmdb.example --machine-id-prefix metal:// --machine-dry-run";
+    let kustomized = objects("kubectl kustomize $ROOT/manifests");
+    assert_eq!(server_resources(&kustomized)["limits"]["memory"], "512Mi");
     for (values, flags) in [("", ""), (every_value, every_flag)] {
         let charted = objects(&format!("{template} --set image=x:1 {values}"));
         let installed = objects(&format!("KUBECONFIG=/dev/null holdfast install --dry-run --image x:1 {flags}"));
         assert_eq!(charted.len(), installed.len());
         charted.iter().zip(&installed).for_each(|(charted, installed)| assert_eq!(charted, installed));
+        assert_eq!(server_resources(&charted), server_resources(&kustomized));
         // A default that is left out inside an atomic list makes a second applier conflict.
         let mut webhooks = charted.iter().filter_map(|object| object["webhooks"].as_array()).flatten();
         assert_eq!(webhooks.find(|webhook| webhook["rules"][0]["scope"].is_null()), None);

@@ -1,6 +1,13 @@
 //! A Service keeps its NodePorts across an update, a delete and create, and a time as `ClusterIP`.
 
+mod burst;
+
+use self::burst::{Burst, count_kept, warnings};
+use crate::harness::simulated::{Effect, Fault, replicas};
 use crate::harness::*;
+
+const RECORD: &str = "/api/v1/namespaces/holdfast-system/configmaps/holdfast-node-ports";
+const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/holdfast";
 
 /// Whether `port` is what an entry of a case's `keeps` list expects, given the Service's earlier ports.
 fn is_expected(port: &Value, expected: &Value, old_ports: &[Value]) -> bool {
@@ -96,13 +103,12 @@ fn forced_replacement_and_a_time_as_cluster_ip_keep_every_port() {
 /// The ConfigMap of released ports, as text. It exists, since this first releases a port.
 fn released_ports(env: &TestEnv) -> String {
     env.sh("kubectl create service nodeport witness --tcp 80; kubectl delete service witness").ok();
-    let released = read("/api/v1/namespaces/holdfast-system/configmaps/holdfast-node-ports")["data"].to_string();
-    assert_has(&released, "witness");
-    released
+    let released = || find(RECORD).map_or(String::new(), |record| record["data"].to_string());
+    wait_for_text(released, &format!("{}.witness", env.namespace))
 }
 
 #[test]
-fn taken_port_is_replaced_with_a_warning_and_an_expired_record_is_ignored() {
+fn taken_port_is_replaced_with_a_warning() {
     let env = TestEnv::with_nodes(0);
     let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 81}]);
     let two_ports = service("web", &json!({"type": "NodePort", "ports": ports}));
@@ -115,13 +121,6 @@ fn taken_port_is_replaced_with_a_warning_and_an_expired_record_is_ignored() {
     assert_has(&created.stderr, &format!("Warning: Service web had NodePort {}, which is no longer free", first[0]));
     let second = node_ports(&created.stdout.parse().unwrap());
     assert!(second[0] != first[0] && second[1] == first[1], "{first:?} became {second:?}");
-
-    env.sh("kubectl delete service web").ok();
-    let backdate = r#"s/\\"at\\":\\"2[0-9]*/\\"at\\":\\"2001/"#;
-    let get = format!("{SYSTEM} get configmap holdfast-node-ports -o json");
-    // Other tests write to the ConfigMap too, so the replace may conflict.
-    env.sh(format!("{get} | sed \"/$NS/\"'{backdate}' | kubectl replace -f -")).wait_until_ok();
-    assert_ne!(node_ports(&create().json()), second);
 }
 
 #[test]
@@ -144,4 +143,161 @@ fn neither_a_dry_run_nor_a_forged_review_releases_a_port() {
 
     sh(format!("{SYSTEM} create service clusterip real --tcp 80 --as {SERVER_ACCOUNT}"))
         .fails_with("only as a dry run");
+}
+
+/// An entry as release ef885dd writes it, for a Service with this NodePort on port 80.
+fn old_entry(at: jiff::Timestamp, node_port: &Value) -> String {
+    let port = json!({"name": "a", "nodePort": node_port, "port": 80, "protocol": "TCP", "targetPort": 80});
+    json!({"at": at, "format": 1, "spec": {"ports": [port], "type": "NodePort"}}).to_string()
+}
+
+#[test]
+fn entry_of_an_older_replica_is_used_unless_it_has_expired_and_a_damaged_one_gives_a_warning() {
+    let env = TestEnv::exclusive();
+    released_ports(&env);
+    // Kubernetes allocates the lowest ports of the range last.
+    let now = jiff::Timestamp::now();
+    let expired = now - jiff::SignedDuration::from_mins(11);
+    let entries = [old_entry(now, &json!(30051)), old_entry(expired, &json!(30052)), "{".into()];
+    let data = (0..).zip(entries).map(|(number, entry)| (format!("{}.web-{number}", env.namespace), entry));
+    merge_patch(RECORD, &json!({"data": Value::from_iter(data)}));
+
+    let created = Burst::new(&env).create(&Burst::services(3));
+    assert_eq!(node_ports(&created[0].service), [30051]);
+    assert_ne!(node_ports(&created[1].service), [30052]);
+    assert_eq!(warnings(&created).len(), 1, "{created:?}");
+    assert_has(&created[2].warnings[0], "(web-2): its entry in the ConfigMap holdfast-node-ports cannot be read");
+}
+
+/// Sends the reviews of a Service with the label `replica=N` to that replica, and those of any other to none.
+fn route_reviews_by_label(env: &TestEnv) {
+    let original = read(WEBHOOKS)["webhooks"].clone();
+    let restore = env.directory.join("webhooks");
+    std::fs::write(&restore, json!({"webhooks": original}).to_string()).unwrap();
+    let patch = "kubectl patch mutatingwebhookconfiguration holdfast --type merge --patch-file";
+    env.afterwards(format!("{patch} {}", restore.display()));
+
+    let is_returning = |webhook: &Value| text(&webhook["name"]).starts_with("returning");
+    let (returning, mut webhooks): (Vec<_>, Vec<_>) = array(&original).iter().cloned().partition(is_returning);
+    for (number, server) in Server::all().iter().enumerate() {
+        let mut webhook = returning[0].clone();
+        webhook["name"] = format!("{}.holdfast.dev", server.name).into();
+        webhook["objectSelector"] = json!({"matchLabels": {"replica": number.to_string()}});
+        webhook["clientConfig"]["service"] = Value::Null;
+        webhook["clientConfig"]["url"] = format!("https://{}:8443/mutate/returning-services", server.ip).into();
+        webhooks.push(webhook);
+    }
+    merge_patch(WEBHOOKS, &json!({"webhooks": webhooks}));
+
+    let before = returning_reviews(&Server::all()[1]);
+    let rehearsal = labelled(Burst::services(1), |_| 1)[0].to_string();
+    wait_until(|| {
+        call("POST", &env.path("/api/v1", "services?dryRun=All"), &rehearsal).is(201, "");
+        returning_reviews(&Server::all()[1]) > before
+    });
+}
+
+fn returning_reviews(server: &Server) -> f64 {
+    let count = server.scrape().find(r#"holdfast_admission_duration_seconds_count{webhook="returning-services""#);
+    count.unwrap_or(0.0)
+}
+
+fn labelled(mut services: Vec<Value>, replica_of: impl Fn(usize) -> usize) -> Vec<Value> {
+    for (number, service) in services.iter_mut().enumerate() {
+        service["metadata"]["labels"] = json!({"replica": replica_of(number).to_string()});
+    }
+    services
+}
+
+/// The entries of the test's namespace in the ConfigMap.
+fn saved_entries(env: &TestEnv) -> Vec<Value> {
+    let data = find(RECORD).map_or(Value::Null, |record| record["data"].clone());
+    let own = data.as_object().into_iter().flatten().filter(|(key, _)| key.starts_with(&env.namespace));
+    own.map(|(_, entry)| text(entry).parse().unwrap()).collect()
+}
+
+#[test]
+fn five_hundred_services_deleted_together_across_two_replicas_all_get_their_ports_back() {
+    let env = TestEnv::exclusive();
+    route_reviews_by_label(&env);
+    let burst = Burst::new(&env);
+    let services = labelled(Burst::services(500), |number| number % 2);
+    let created = burst.create(&services);
+
+    let deleted = burst.delete(&services);
+    // Half of them return through the other replica.
+    let recreated = burst.create(&labelled(services.clone(), |number| number / 2 % 2));
+    assert_eq!(count_kept(&created, &recreated), 500, "{:?}", warnings(&deleted).first());
+    assert_eq!(warnings(&deleted).first(), None);
+    assert_eq!(warnings(&recreated).first(), None);
+
+    // An older replica reads only this ConfigMap, and only this format.
+    let entries = wait_for(|| saved_entries(&env), |entries| entries.len() == 500);
+    assert!(entries.iter().all(|entry| entry["format"] == 1 && node_ports(entry)[0].is_u64()));
+    call("DELETE", &env.path("/api/v1", "services"), "").is(200, "");
+}
+
+#[test]
+fn ports_come_back_through_another_replica_while_the_api_server_is_slow_and_after_an_unreviewed_deletion() {
+    let env = TestEnv::exclusive();
+    route_reviews_by_label(&env);
+    let burst = Burst::new(&env);
+    // No replica has the number 2.
+    let services = labelled(Burst::services(2), |number| number * 2);
+    let created = burst.create(&services);
+
+    let _slow_record = Fault::new(Effect::Delay, "GET POST PATCH", "/holdfast-system/configmaps/holdfast-node-ports");
+    let _slow_probe = Fault::new(Effect::Delay, "POST", "/holdfast-system/services");
+    assert_eq!(warnings(&burst.delete(&services)).first(), None);
+    let recreated = burst.create(&labelled(services, |_| 1));
+    assert_eq!((count_kept(&created, &recreated), warnings(&recreated).first()), (2, None));
+}
+
+#[test]
+fn release_that_cannot_be_saved_gives_a_warning_is_saved_later_and_outlasts_the_servers() {
+    let env = TestEnv::exclusive();
+    released_ports(&env);
+    let burst = Burst::new(&env);
+    let services = Burst::services(1);
+    let created = burst.create(&services);
+
+    let fault = Fault::new(Effect::Reject, "PATCH", "/configmaps/holdfast-node-ports");
+    // The replicas try to save a release as soon as they see it, so the second deletion meets a known failure.
+    env.sh("kubectl create service nodeport first --tcp 80; kubectl delete service first").ok();
+    fault.wait_for_calls(3);
+    let deleted = burst.delete(&services);
+    assert_has(&deleted[0].warnings[0], "lost if the servers restart before they are saved: injected fault");
+    drop(fault);
+
+    wait_for(|| saved_entries(&env), |entries| entries.len() == 3);
+    replicas().take_over().restart("");
+    assert_eq!(count_kept(&created, &burst.create(&services)), 1);
+}
+
+#[test]
+fn namespace_that_has_used_up_its_share_is_warned_and_others_keep_their_ports() {
+    let env = TestEnv::exclusive();
+    let other = "kubectl -n default";
+    let create_other = format!("{other} create service nodeport $NS --tcp 80 -o json");
+    let others_ports = node_ports(&env.sh(&create_other).json());
+    env.sh(format!("{other} delete service $NS")).ok();
+    env.afterwards(format!("{other} delete service {} --ignore-not-found", env.namespace));
+    released_ports(&env);
+
+    // As after thousands of deletions. White space is the cheapest way to give an entry that size.
+    let flood = format!("{}.flood", env.namespace);
+    let entry = old_entry(jiff::Timestamp::now(), &json!(30053)) + &" ".repeat(730 << 10);
+    merge_patch(RECORD, &json!({"data": {&flood: entry}}));
+    let remove_flood = json!({"data": {flood: null}});
+    env.afterwards(format!("{SYSTEM} patch configmap holdfast-node-ports --type merge -p '{remove_flood}'"));
+
+    let create = || env.sh("kubectl create -f -").stdin(web_service("a")).exits(0);
+    create();
+    assert_has(&env.sh("kubectl delete service web").exits(0), "has used up its share");
+    assert_has(&create(), "if it had any, they were not recorded");
+
+    for _ in 0..2 {
+        assert_eq!(node_ports(&env.sh(&create_other).json()), others_ports);
+        assert_lacks(&env.sh(format!("{other} delete service $NS")).exits(0), "Warning");
+    }
 }
