@@ -23,6 +23,11 @@ impl StatusError {
         Self { code, message: message.into() }
     }
 
+    /// Whether the same request may succeed later, without anybody changing the cluster.
+    pub fn is_temporary(&self) -> bool {
+        self.code >= 500 || self.code == 429
+    }
+
     /// The error as a Kubernetes `Status` object.
     pub fn to_status(&self) -> Value {
         json!({

@@ -26,5 +26,5 @@ pub mod wire;
 pub use self::command::{UpgradeCommand, Verb};
 pub use self::pod_upgrade::{LATEST, PodUpgrade, PodUpgradeSpec};
 pub use self::revision::TargetRevision;
-pub use self::state::Phase;
+pub use self::state::{Obstacle, Phase};
 pub use self::suspension::Suspension;

@@ -54,6 +54,10 @@ pub struct PodUpgradeStatus {
     pub phase: Phase,
     /// Why the upgrade is in this phase.
     pub message: String,
+    /// Set while something holds back this pod alone: UpdateRejected, DeletionRejected, PullFailed, CannotRecreate,
+    /// UnknownTimeZone, PullRejected, ApiError, NodeUnhealthy or NotApproved.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
     /// The node that the pod runs on.
     pub node: String,
     /// The DaemonSet that owns the pod.
@@ -78,18 +82,27 @@ pub struct PodUpgradeStatus {
     pub requested_at: Option<Time>,
 }
 
-impl From<&Pod> for PodUpgrade {
-    fn from(pod: &Pod) -> Self {
-        let info = PodInfo::from(pod);
-        let state = PodUpgradeState::from_pod(&info);
+impl PodUpgrade {
+    /// Shows the pod with `state`, in place of the state that is stored on it.
+    pub fn with_state(pod: &Pod, state: &PodUpgradeState) -> Self {
+        Self::new(&pod.metadata, &PodInfo::from(pod), state)
+    }
 
+    fn new(metadata: &ObjectMeta, pod: &PodInfo, state: &PodUpgradeState) -> Self {
         Self {
             api_version: keys::GROUP_VERSION.into(),
             kind: <Self as k8s_openapi::Resource>::KIND.into(),
-            metadata: exposed_metadata(&pod.metadata),
-            spec: upgrade_request(&state).map(PodUpgradeSpec::from_request).unwrap_or_default(),
-            status: PodUpgradeStatus::new(&info, &state),
+            metadata: exposed_metadata(metadata),
+            spec: upgrade_request(state).map(PodUpgradeSpec::from_request).unwrap_or_default(),
+            status: PodUpgradeStatus::new(pod, state),
         }
+    }
+}
+
+impl From<&Pod> for PodUpgrade {
+    fn from(pod: &Pod) -> Self {
+        let info = PodInfo::from(pod);
+        Self::new(&pod.metadata, &info, &PodUpgradeState::from_pod(&info))
     }
 }
 
@@ -111,6 +124,7 @@ impl PodUpgradeStatus {
         Self {
             phase: state.phase,
             message: state.message.clone(),
+            reason: state.obstacle().map(|obstacle| obstacle.to_string()).unwrap_or_default(),
             node: pod.node.to_string(),
             daemon_set: pod.daemon_set.as_ref().map(|owner| owner.name.clone()).unwrap_or_default(),
             current_revision: pod.revision.to_string(),

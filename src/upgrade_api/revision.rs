@@ -6,7 +6,7 @@
 
 use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet};
 use k8s_openapi::api::core::v1::{Container, PodSpec};
-use kube::api::ListParams;
+use kube::api::{ListParams, ObjectMeta};
 use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
@@ -21,6 +21,8 @@ pub struct TargetRevision {
     pub revision: Revision,
     /// The DaemonSet's `metadata.generation` at which this is the newest revision.
     pub generation: Option<i64>,
+    /// The labels and annotations of this revision's pod template.
+    pub metadata: ObjectMeta,
     /// The spec of this revision's pod template.
     pub spec: PodSpec,
 }
@@ -43,9 +45,12 @@ impl TargetRevision {
     /// Returns `None` if the object lacks the hash label or a pod template.
     fn from_controller_revision(stored: &ControllerRevision, generation: Option<i64>) -> Option<Self> {
         let hash = stored.labels().get(keys::pod::REVISION)?;
-        let spec_json = stored.data.as_ref()?.0.pointer("/spec/template/spec")?;
-        let spec = PodSpec::deserialize(spec_json).ok()?;
-        Some(Self { revision: hash.as_str().into(), generation, spec })
+        let template = stored.data.as_ref()?.0.pointer("/spec/template")?;
+        let spec = PodSpec::deserialize(template.get("spec")?).ok()?;
+        let strings = |field: &str| serde_json::from_value(template["metadata"][field].clone()).ok();
+        let metadata =
+            ObjectMeta { labels: strings("labels"), annotations: strings("annotations"), ..Default::default() };
+        Some(Self { revision: hash.as_str().into(), generation, metadata, spec })
     }
 
     /// The containers whose image would change if `pod` were upgraded to this revision.

@@ -58,7 +58,7 @@ async fn write_list(
     sink: &mut Sink,
 ) -> Result<(), StatusError> {
     let items_field = if matches!(format, ResponseFormat::Table { .. }) { "rows" } else { "items" };
-    let render_item = |pod: &PodUpgrade| format.list(std::slice::from_ref(pod), Value::Null)[items_field][0].take();
+    let render_item = |pod: PodUpgrade| format.list(&[pod], Value::Null)[items_field][0].take();
 
     // The metadata comes last, since the token for the next page is known only then.
     sink.write(b"{").await;
@@ -71,7 +71,7 @@ async fn write_list(
 
     let mut pods = PodList::open(state, request, limit, &START_PARAMETERS).await?;
     let mut filter = ManagedFilter::default();
-    while let Some(pod) = pods.next(render_item).await? {
+    while let Some(pod) = pods.next(|pod| render_item(filter.view(&state.cache, pod))).await? {
         if filter.includes(state, &pod.ownership).await? {
             if pods.accepted > 0 {
                 sink.write(b",").await;
@@ -99,9 +99,9 @@ pub(super) struct RenderedPod {
 }
 
 impl RenderedPod {
-    pub fn new(pod_json: &[u8], render: impl Fn(&PodUpgrade) -> Value) -> Result<Self, StatusError> {
+    pub fn new(pod_json: &[u8], render: impl Fn(&Pod) -> Value) -> Result<Self, StatusError> {
         let pod: Pod = serde_json::from_slice(pod_json).map_err(unreadable)?;
-        let upgrade = PodUpgrade::from(&pod);
+        let json = render(&pod).to_string();
 
         let ObjectMeta { namespace, owner_references, .. } = pod.metadata;
         let owners = owner_references.unwrap_or_default();
@@ -109,7 +109,7 @@ impl RenderedPod {
         let metadata =
             ObjectMeta { namespace, owner_references: Some(Vec::from_iter(controller)), ..Default::default() };
         Ok(Self {
-            json: render(&upgrade).to_string(),
+            json,
             ownership: Pod { metadata, ..Default::default() },
             has_owner: !owners.is_empty(),
         })
@@ -141,7 +141,7 @@ impl<'a> PodList<'a> {
         Ok(Self { state, request, limit, accepted: 0, page, pages_read: 0, metadata: ListMeta::default() })
     }
 
-    pub async fn next(&mut self, render: impl Fn(&PodUpgrade) -> Value) -> Result<Option<RenderedPod>, StatusError> {
+    pub async fn next(&mut self, render: impl Fn(&Pod) -> Value) -> Result<Option<RenderedPod>, StatusError> {
         loop {
             if let Some(pod_json) = self.page.next().await? {
                 return RenderedPod::new(&pod_json, render).map(Some);

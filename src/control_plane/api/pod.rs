@@ -10,7 +10,7 @@ use super::auth::User;
 use super::format::ResponseFormat;
 use super::request::{ApiRequest, Subresource, Verb};
 use super::{State, write_body};
-use crate::control_plane::upgrade::Caller;
+use crate::control_plane::upgrade::{Caller, RejectedUpdates};
 use crate::k8s::StatusError;
 use crate::upgrade_api::{PodUpgrade, PodUpgradeSpec, UpgradeCommand, Verb as CommandVerb};
 use crate::web::read_body;
@@ -59,14 +59,14 @@ pub(super) async fn write(
         deferred: false,
     };
     let caller = Caller { name: user.name, node: None, force, dry_run };
-    let pod = state.upgrades.submit(&command, &caller).await?;
-    Ok(HttpResponse::Ok().json(PodUpgrade::from(&pod)))
+    let accepted = state.upgrades.submit(&command, &caller).await?;
+    Ok(HttpResponse::Ok().json(accepted.pod_upgrade))
 }
 
 /// Reads the pod from kube-apiserver. Fails with 404 if it does not exist, and with 409 if it is not managed.
 async fn read_current(state: &State, request: &ApiRequest) -> Result<PodUpgrade, StatusError> {
-    let (pod, _daemon_set) = state.upgrades.find_managed_pod(&request.namespace, &request.name, None).await?;
-    Ok(PodUpgrade::from(&pod))
+    let (pod, daemon_set) = state.upgrades.find_managed_pod(&request.namespace, &request.name, None).await?;
+    Ok(RejectedUpdates::of(&daemon_set).view(&pod))
 }
 
 fn parse_dry_run(request: &ApiRequest) -> Result<bool, StatusError> {

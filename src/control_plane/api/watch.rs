@@ -8,6 +8,7 @@ use std::fmt::Display;
 
 use actix_web::HttpResponse;
 use actix_web::web::Data;
+use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -108,7 +109,7 @@ impl Relay<'_> {
 
         let needs_only_version = send_initial_events == Some(false);
         let mut pods = PodList::open(state, request, needs_only_version.then_some(1), &[]).await?;
-        while let Some(pod) = pods.next(|pod| format.object(pod)).await? {
+        while let Some(pod) = pods.next(|pod| self.render(pod)).await? {
             pods.accepted += 1;
             if !needs_only_version && self.filter.includes(state, &pod.ownership).await? {
                 self.send("ADDED", pod.json).await;
@@ -136,7 +137,7 @@ impl Relay<'_> {
                 self.send(&event_type, object).await;
             }
             _ => {
-                let pod = RenderedPod::new(object.get().as_bytes(), |pod| self.format.object(pod))?;
+                let pod = RenderedPod::new(object.get().as_bytes(), |pod| self.render(pod))?;
                 self.relay_pod_event(&event_type, pod).await?;
             }
         }
@@ -153,24 +154,25 @@ impl Relay<'_> {
         Ok(())
     }
 
-    /// Sends `ADDED` for the pods of DaemonSets that have become managed, and `DELETED` for those of the opposite case.
+    /// Sends events for the pods of DaemonSets that have changed in a way that the client can see.
     async fn send_management_changes(&mut self) -> Result<(), StatusError> {
         let changes = self.filter.refresh(&self.state.cache);
         if changes.is_empty() {
             return Ok(());
         }
 
-        let format = self.format;
         let mut pods = PodList::open(self.state, self.request, None, &[]).await?;
-        while let Some(pod) = pods.next(|pod| format.object(pod)).await? {
+        while let Some(pod) = pods.next(|pod| self.render(pod)).await? {
             let Some(owner) = PodInfo::from(&pod.ownership).daemon_set else { continue };
-            match changes.get(&owner.uid) {
-                Some(true) => self.send("ADDED", pod.json).await,
-                Some(false) => self.send("DELETED", pod.json).await,
-                None => {}
+            if let Some(event_type) = changes.get(&owner.uid) {
+                self.send(event_type, pod.json).await;
             }
         }
         Ok(())
+    }
+
+    fn render(&self, pod: &Pod) -> Value {
+        self.format.object(&self.filter.view(&self.state.cache, pod))
     }
 
     /// `object` displays as JSON.

@@ -29,8 +29,8 @@ use crate::timer::{Timer, TimerName};
 use crate::tunnel::server::SessionHandler;
 use crate::tunnel::transport::http2::Opener;
 use crate::tunnel::transport::wire::{self, path};
+use crate::upgrade_api::UpgradeCommand;
 use crate::upgrade_api::wire::{ToAgent, ToServer};
-use crate::upgrade_api::{PodUpgrade, UpgradeCommand};
 
 /// The time between two lists of a node's pods starts at this value.
 const MIN_LIST_INTERVAL: Duration = Duration::from_millis(500);
@@ -139,20 +139,20 @@ impl AgentSession {
         let result = self.upgrades.submit(command, &caller).await;
 
         // The new list is sent before the reply, so that a client that has the reply sees its effect in `GET /pods`.
-        if let Ok(pod) = &result {
-            self.cache.refresh_pod(pod);
+        if let Ok(accepted) = &result {
+            self.cache.refresh_pod(&accepted.pod);
             self.list_throttle = ListThrottle::new(Instant::now());
             self.send_pods(writer).await?;
         }
 
-        let result = result.map(|pod| Box::new(PodUpgrade::from(&pod)));
+        let result = result.map(|accepted| Box::new(accepted.pod_upgrade));
         wire::send(writer, &ToAgent::Reply { id, result }).await?;
         Ok(())
     }
 
     /// Lists the node's pods, and sends them unless the agent has that list. Returns whether its list is now current.
     async fn send_pods(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> anyhow::Result<bool> {
-        self.list_throttle.record_list(Instant::now());
+        self.list_throttle.record_list(Instant::now(), MAX_LIST_INTERVAL.get());
         let pods = match agent_pods::list(&self.upgrades.client, &self.cache, &self.node).await {
             Ok(pods) => pods,
             Err(error) => {
@@ -182,13 +182,10 @@ impl ListThrottle {
         Self { next_allowed: now, interval: Duration::ZERO }
     }
 
-    fn record_list(&mut self, now: Instant) {
-        let was_idle = now > self.next_allowed + MAX_LIST_INTERVAL.get();
-        self.interval = if was_idle {
-            MIN_LIST_INTERVAL
-        } else {
-            (self.interval * 2).clamp(MIN_LIST_INTERVAL, MAX_LIST_INTERVAL.get())
-        };
+    fn record_list(&mut self, now: Instant, max_interval: Duration) {
+        let was_idle = now > self.next_allowed + max_interval;
+        let doubled = if was_idle { Duration::ZERO } else { self.interval * 2 };
+        self.interval = doubled.max(MIN_LIST_INTERVAL).min(max_interval);
         self.next_allowed = now + self.interval;
     }
 }
@@ -201,12 +198,19 @@ mod tests {
     fn list_interval_doubles_while_pods_change_and_resets_when_idle() {
         let mut throttle = ListThrottle::new(Instant::now());
         let intervals = [(); 6].map(|()| {
-            throttle.record_list(throttle.next_allowed);
+            throttle.record_list(throttle.next_allowed, MAX_LIST_INTERVAL.get());
             throttle.interval.as_millis()
         });
         assert_eq!(intervals, [500, 1000, 2000, 4000, 6000, 6000]);
 
-        throttle.record_list(throttle.next_allowed + Duration::from_secs(7));
+        throttle.record_list(throttle.next_allowed + Duration::from_secs(7), MAX_LIST_INTERVAL.get());
         assert_eq!(throttle.interval.as_millis(), 500);
+    }
+
+    #[test]
+    fn longest_interval_may_be_shorter_than_the_first() {
+        let mut throttle = ListThrottle::new(Instant::now());
+        throttle.record_list(throttle.next_allowed, Duration::from_millis(100));
+        assert_eq!(throttle.interval.as_millis(), 100);
     }
 }

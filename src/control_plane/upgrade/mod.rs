@@ -11,21 +11,28 @@
 //! | `plan` | Decides each pod's phase and next step, as a pure function |
 //! | `protocol` | The order of API calls that replaces a pod safely, and that verifies the new one |
 //! | `rollout_state` | The ConfigMap that records the in-flight upgrades and the progress of the waves |
+//! | `recovery` | Rebuilds a damaged rollout state, and remembers the failures of deleted Nodes |
 //! | `reachability` | Decides whether a node is online |
-//! | `placement` | Decides whether a DaemonSet selects a node |
+//! | `placement` | Decides whether a DaemonSet's pod would start on a node |
+//! | `capacity` | Decides whether a new pod has room on its node and in its quota |
+//! | `view` | Corrects what the API shows for a pod that cannot be updated |
 //! | `pull` | The pod that pulls the new images before the old pod is deleted |
 //! | `cleanup` | Removes all upgrade state, for `holdfast uninstall` |
 
+mod capacity;
 mod cleanup;
 mod placement;
 mod plan;
 mod protocol;
 mod pull;
 mod reachability;
+mod recovery;
 pub mod rollout;
 pub(crate) mod rollout_state;
 mod service;
+mod view;
 
 pub use self::cleanup::remove_all_state;
 pub use self::plan::Outcome;
 pub use self::service::{Caller, UpgradeService};
+pub use self::view::RejectedUpdates;

@@ -5,8 +5,10 @@
 //! past its image, even though none of them starts.
 
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Container;
 use serde_json::{Value, json};
 
+use super::placement;
 use crate::k8s::{ContainerInfo, PodInfo};
 use crate::keys;
 use crate::upgrade_api::TargetRevision;
@@ -24,38 +26,63 @@ const MAX_BACKOFF: SignedDuration = SignedDuration::from_mins(10);
 /// The user `nobody`.
 const UNPRIVILEGED_USER: i64 = 65534;
 
-/// Whether a pull pod states resource requests and limits.
-#[derive(Clone, Copy)]
-pub enum Resources {
-    /// Preferred, because a full node would reject a pod with requests, and a LimitRange might too.
-    Omit,
-    /// For a namespace whose quota requires them.
-    Minimal,
+/// What a pull pod asks for. kube-apiserver may reject one form and admit the next.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    /// Requests and limits of zero. They fit a full node and a full quota, and keep a LimitRange from adding defaults.
+    Free,
+    /// For a namespace that admits no pod without resources.
+    Small,
+    /// The DaemonSet's own resources and priority class, which its namespace must admit.
+    LikeTemplate,
+}
+
+impl Form {
+    pub const IN_ORDER_OF_PREFERENCE: [Self; 3] = [Self::Free, Self::Small, Self::LikeTemplate];
+
+    fn resources(self, container: &Container) -> Value {
+        let cpu_and_memory = |all: &Value| {
+            let set = ["cpu", "memory"].into_iter().filter_map(|name| Some((name, all.get(name)?.clone())));
+            Value::from_iter(set)
+        };
+        match self {
+            // A kubelet would enforce a limit of zero on ephemeral storage.
+            Self::Free => json!({
+                "requests": {"cpu": "0", "memory": "0", "ephemeral-storage": "0"},
+                "limits": {"cpu": "0", "memory": "0"},
+            }),
+            Self::Small => {
+                let small = json!({"cpu": "10m", "memory": "32Mi"});
+                json!({"requests": small, "limits": small})
+            }
+            // The old pod may hold the node's only device, so none is requested.
+            Self::LikeTemplate => {
+                let own = json!(container.resources);
+                json!({"requests": cpu_and_memory(&own["requests"]), "limits": cpu_and_memory(&own["limits"])})
+            }
+        }
+    }
 }
 
 /// The pull pod for the images of `newest` that the upgrade of `pod` needs.
-pub fn manifest(newest: &TargetRevision, pod: &PodInfo, resources: Resources) -> Value {
-    let minimal = json!({"cpu": "10m", "memory": "32Mi"});
-    let resources = match resources {
-        Resources::Omit => Value::Null,
-        Resources::Minimal => json!({"requests": minimal, "limits": minimal}),
-    };
-    let containers = newest.containers_to_pull(pod).into_iter().map(|container| {
-        json!({
-            "name": container.name,
-            "image": container.image,
-            "imagePullPolicy": container.image_pull_policy,
-            "command": [NONEXISTENT_COMMAND],
-            "resources": resources,
-            "securityContext": {
-                "allowPrivilegeEscalation": false,
-                "readOnlyRootFilesystem": true,
-                "capabilities": {"drop": ["ALL"]},
-            },
-        })
-    });
-
+///
+/// It gets a critical priority class from the template only with `as_critical`, because a full node would evict
+/// another pod to admit it.
+pub fn manifest(newest: &TargetRevision, pod: &PodInfo, form: Form, as_critical: bool) -> Value {
     let spec = &newest.spec;
+    let mut containers = newest.containers_to_pull(pod);
+    if form == Form::LikeTemplate {
+        // A LimitRange can set a minimum for the sum of all containers.
+        let others: Vec<_> = spec.containers.iter().filter(|container| !containers.contains(container)).collect();
+        containers.extend(others);
+    }
+    let containers: Vec<_> = containers.into_iter().map(|container| pull_container(container, form)).collect();
+
+    let has_priority_class = if placement::is_critical(spec) { as_critical } else { form == Form::LikeTemplate };
+    // A cluster may allow each namespace only a range of users.
+    let template_user = spec.security_context.as_ref().and_then(|context| context.run_as_user);
+    let user = template_user.filter(|user| *user != 0).unwrap_or(UNPRIVILEGED_USER);
+
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -65,15 +92,18 @@ pub fn manifest(newest: &TargetRevision, pod: &PodInfo, resources: Resources) ->
             "namespace": pod.namespace,
             // It has none of the DaemonSet's labels, or the DaemonSet and its Services would select it.
             "labels": {keys::pod::PULL: newest.revision, "sidecar.istio.io/inject": "false"},
-            "annotations": {"linkerd.io/inject": "disabled"},
-            "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}],
+            "annotations": {"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "true"},
+            // `kubectl drain` stops at a pod that has no controller.
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": true}],
         },
         "spec": {
             "nodeName": pod.node,
-            "containers": containers.collect::<Vec<_>>(),
+            "containers": containers,
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 0,
-            "tolerations": [{"operator": "Exists"}],
+            // A namespace may forbid a pod that tolerates more than its DaemonSet does.
+            "tolerations": placement::tolerations(spec),
+            "priorityClassName": spec.priority_class_name.as_ref().filter(|_| has_priority_class),
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             // These decide which credentials the kubelet pulls with, and into which store.
@@ -82,11 +112,22 @@ pub fn manifest(newest: &TargetRevision, pod: &PodInfo, resources: Resources) ->
             "runtimeClassName": spec.runtime_class_name,
             // The DaemonSet may be the one that provides the pod network.
             "hostNetwork": spec.host_network,
-            "securityContext": {
-                "runAsNonRoot": true,
-                "runAsUser": UNPRIVILEGED_USER,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": {"runAsNonRoot": true, "runAsUser": user, "seccompProfile": {"type": "RuntimeDefault"}},
+        },
+    })
+}
+
+fn pull_container(container: &Container, form: Form) -> Value {
+    json!({
+        "name": container.name,
+        "image": container.image,
+        "imagePullPolicy": container.image_pull_policy,
+        "command": [NONEXISTENT_COMMAND],
+        "resources": form.resources(container),
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
         },
     })
 }

@@ -13,7 +13,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use crate::k8s::{NodeName, PodInfo, ResourceVersion, Revision, Uid, ignore_not_found, is_lost_race};
+use crate::k8s::{NodeName, PodInfo, ResourceVersion, Revision, Uid, ignore_not_found};
 use crate::keys;
 use crate::timer::{Timer, TimerName};
 
@@ -56,6 +56,17 @@ pub struct InFlightUpgrade {
     pub budget_exempt: bool,
     #[serde(rename = "since")]
     pub started_at: Timestamp,
+    #[serde(rename = "nodeDeletion", skip_serializing_if = "Option::is_none")]
+    pub node_deletion: Option<NodeDeletion>,
+}
+
+/// Says that a Node was deleted before its new pod was verified. It may have been created again since.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeDeletion {
+    pub at: Timestamp,
+    /// The kubelet had reported that the new pod does not work.
+    pub pod_had_failed: bool,
 }
 
 /// How far the rollout of one revision has come through its waves.
@@ -89,6 +100,7 @@ impl RolloutState {
             old_pod_unverified: earlier.is_some_and(|earlier| earlier.needs_to_verify(pod)),
             budget_exempt,
             started_at: now,
+            node_deletion: None,
         };
         self.in_flight.insert(pod.node.clone(), upgrade);
     }
@@ -127,43 +139,35 @@ pub fn is_stable(pod: &PodInfo, time: Timestamp, min_ready: SignedDuration) -> b
     pod.ready && time.duration_since(pod.ready_changed_at) >= required
 }
 
-/// Why a rollout could not be reconciled. The controller retries all of these, with backoff.
-#[derive(Debug, thiserror::Error)]
-pub enum RolloutError {
-    #[error(transparent)]
-    Api(#[from] kube::Error),
-    /// Retrying does not help until an operator deletes the ConfigMap.
-    #[error("ConfigMap {}/{name} is damaged; delete it to continue without its rollout state", keys::NAMESPACE)]
-    Damaged { name: String, source: serde_json::Error },
-}
-
-impl RolloutError {
-    /// Whether another writer came first, which is routine and deserves no warning.
-    pub fn is_lost_race(&self) -> bool {
-        matches!(self, Self::Api(error) if is_lost_race(error))
-    }
-}
-
 /// A rollout's state as it was last read or written.
 pub struct StoredRolloutState {
     pub state: RolloutState,
     /// The ConfigMap's metadata. It has no `resourceVersion` if the ConfigMap does not exist yet.
     pub metadata: ObjectMeta,
+    /// Why the ConfigMap could not be parsed. `state` is then empty, and must be rebuilt before it is used.
+    pub damage: Option<String>,
 }
 
 impl StoredRolloutState {
     /// Reads a DaemonSet's rollout state from the API server. It is empty if none has been written.
-    pub async fn read(client: &Client, daemon_set: &Uid) -> Result<Self, RolloutError> {
+    pub async fn read(client: &Client, daemon_set: &Uid) -> kube::Result<Self> {
         let name = config_map_name(daemon_set);
         let Some(config_map) = config_maps(client).get_opt(&name).await? else {
             let labels = [(keys::config_map::ROLLOUT_STATE.to_owned(), daemon_set.to_string())].into();
             let metadata = ObjectMeta { name: Some(name), labels: Some(labels), ..Default::default() };
-            return Ok(Self { state: RolloutState::default(), metadata });
+            return Ok(Self { state: RolloutState::default(), metadata, damage: None });
         };
 
         let text = config_map.data.as_ref().and_then(|data| data.get(DATA_KEY)).map_or("", String::as_str);
-        let state = serde_json::from_str(text).map_err(|source| RolloutError::Damaged { name, source })?;
-        Ok(Self { state, metadata: config_map.metadata })
+        let (state, damage) = match serde_json::from_str(text) {
+            Ok(state) => (state, None),
+            Err(error) => (RolloutState::default(), Some(format!("{DATA_KEY}: {:.200}", error.to_string()))),
+        };
+        Ok(Self { state, metadata: config_map.metadata, damage })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.metadata.resource_version.is_some()
     }
 
     /// Stores `next` and returns the ConfigMap's new metadata. Fails with a conflict if the ConfigMap has been

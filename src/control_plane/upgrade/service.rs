@@ -16,12 +16,12 @@ use tracing::{Instrument, info_span};
 
 use super::reachability::Reachability;
 use crate::k8s::events::{self, Severity};
-use crate::k8s::{NodeInfo, NodeName, PodInfo, StatusError, Uid, status_code};
+use crate::k8s::{NodeInfo, NodeName, PodInfo, StatusError, Uid, describe_error, is_lost_race, status_code};
 use crate::tunnel::registry::SessionRegistry;
 use crate::upgrade_api::command::{CommandContext, UpgradeCommand, Verb};
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
-use crate::upgrade_api::{Phase, Suspension, TargetRevision};
+use crate::upgrade_api::{Phase, PodUpgrade, Suspension, TargetRevision};
 use crate::{keys, parse};
 
 /// How long a command is retried, while others write the pod or Kubernetes has yet to record a new revision.
@@ -47,6 +47,30 @@ pub struct Caller {
     pub dry_run: bool,
 }
 
+/// The result of a command.
+pub struct Accepted {
+    pub pod: Pod,
+    pub pod_upgrade: PodUpgrade,
+}
+
+impl From<Pod> for Accepted {
+    fn from(pod: Pod) -> Self {
+        Self { pod_upgrade: PodUpgrade::from(&pod), pod }
+    }
+}
+
+/// The error for the caller, when a call that a server made on its behalf has failed.
+///
+/// A denial keeps its code. As a 500 it would tell an agent to send the command again, for ever.
+fn to_caller(error: kube::Error) -> StatusError {
+    match status_code(&error) {
+        Some(403) => {
+            StatusError::new(403, format!("kube-apiserver denied Holdfast's server: {}", describe_error(error)))
+        }
+        _ => error.into(),
+    }
+}
+
 /// Why one attempt at a command failed.
 enum AttemptError {
     /// Another attempt would fail in the same way.
@@ -67,7 +91,7 @@ impl From<kube::Error> for AttemptError {
             // To the caller, 409 would mean that the command itself was rejected.
             Self::Transient(StatusError { code: 503, ..error.into() })
         } else {
-            Self::Permanent(error.into())
+            Self::Permanent(to_caller(error))
         }
     }
 }
@@ -90,7 +114,7 @@ impl UpgradeService {
             return Err(not_found());
         }
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
-        let pod = pods.get_opt(name).await?.ok_or_else(not_found)?;
+        let pod = pods.get_opt(name).await.map_err(to_caller)?.ok_or_else(not_found)?;
 
         let info = PodInfo::from(&pod);
         if node.is_some_and(|node| *node != info.node) {
@@ -107,7 +131,7 @@ impl UpgradeService {
         let Some(owner) = &pod.daemon_set else { return Err(unmanaged("it belongs to no DaemonSet")) };
 
         let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), &pod.namespace);
-        let same_name = daemon_sets.get_opt(&owner.name).await?;
+        let same_name = daemon_sets.get_opt(&owner.name).await.map_err(to_caller)?;
         let Some(daemon_set) = same_name.filter(|daemon_set| Uid::of(&daemon_set.metadata) == owner.uid) else {
             return Err(unmanaged(&format!("its DaemonSet {} is gone", owner.name)));
         };
@@ -120,8 +144,8 @@ impl UpgradeService {
         Err(unmanaged(policy.problems.first().unwrap_or(&no_strategy)))
     }
 
-    /// Records a command, and returns the resulting pod. Conflicts with other writers are retried for a few seconds.
-    pub async fn submit(&self, command: &UpgradeCommand, caller: &Caller) -> Result<Pod, StatusError> {
+    /// Records a command. Conflicts with other writers are retried for a few seconds.
+    pub async fn submit(&self, command: &UpgradeCommand, caller: &Caller) -> Result<Accepted, StatusError> {
         // The names have not been validated yet, so they are shortened and escaped.
         let span = info_span!(
             "upgrade_command",
@@ -133,16 +157,30 @@ impl UpgradeService {
         let deadline = Instant::now() + RETRY_TIMEOUT;
         loop {
             match self.attempt(command, caller).instrument(span.clone()).await {
-                Ok(pod) => return Ok(pod),
+                Ok(accepted) => return Ok(accepted),
                 Err(AttemptError::Transient(_)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(fastrand::u64(RETRY_PAUSE_MILLIS))).await;
                 }
-                Err(AttemptError::Transient(error) | AttemptError::Permanent(error)) => return Err(error),
+                Err(AttemptError::Transient(error) | AttemptError::Permanent(error)) => {
+                    self.report_dropped_command(command, caller, &error).await;
+                    return Err(error);
+                }
             }
         }
     }
 
-    async fn attempt(&self, command: &UpgradeCommand, caller: &Caller) -> Result<Pod, AttemptError> {
+    /// Records an Event for a rejected command whose sender is no longer waiting to be told.
+    async fn report_dropped_command(&self, command: &UpgradeCommand, caller: &Caller, error: &StatusError) {
+        if !command.deferred || error.is_temporary() {
+            return;
+        }
+        if let Ok((pod, _)) = self.find_managed_pod(&command.namespace, &command.name, caller.node.as_ref()).await {
+            let message = format!("a queued request ({:?}) by {} was rejected: {error}", command.verb, caller.name);
+            self.record_event(&PodInfo::from(&pod), caller, PodEvent::warning("RequestRejected", message)).await;
+        }
+    }
+
+    async fn attempt(&self, command: &UpgradeCommand, caller: &Caller) -> Result<Accepted, AttemptError> {
         let (pod, daemon_set) = self.find_managed_pod(&command.namespace, &command.name, caller.node.as_ref()).await?;
         let info = PodInfo::from(&pod);
         if command.uid.as_ref().is_some_and(|uid| *uid != info.uid) {
@@ -158,7 +196,7 @@ impl UpgradeService {
         let suspension = self.update_suspension(command.verb, caller, &info, &node).await?;
         if info.terminating {
             check_verb_for_terminating_pod(command.verb, &info)?;
-            return Ok(pod);
+            return Ok(pod.into());
         }
 
         let context = CommandContext {
@@ -171,15 +209,32 @@ impl UpgradeService {
         let previous = PodUpgradeState::from_pod(&info);
         let state = command.decide(&caller.name, caller.force, &context)?;
         if state == previous {
-            return Ok(pod);
+            return Ok(pod.into());
         }
 
         // This write also stops a replacement that is under way, because that deletes only one version of the pod.
-        let written = state.write(&self.client, &info, caller.dry_run).await?;
+        let written = match state.write(&self.client, &info, caller.dry_run).await {
+            Ok(written) => written,
+            // A suspension is on the Node by now, and the controller reads that after it has marked a pod as replacing.
+            Err(error) if matches!(command.verb, Verb::Suspend | Verb::Resume) && !is_lost_race(&error) => {
+                if self.may_be_replacing(&info).await {
+                    return Err(error.into());
+                }
+                return Ok(Accepted { pod_upgrade: PodUpgrade::with_state(&pod, &state), pod });
+            }
+            Err(error) => return Err(error.into()),
+        };
         if let Some(event) = request_event(&previous, &state, &caller.name) {
             self.record_event(&info, caller, event).await;
         }
-        Ok(written)
+        Ok(written.into())
+    }
+
+    /// Whether the controller may be about to delete the pod, as far as a new read of it can tell.
+    async fn may_be_replacing(&self, pod: &PodInfo) -> bool {
+        let live = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get(&pod.name).await;
+        let Ok(live) = live.as_ref().map(PodInfo::from) else { return true };
+        live.terminating || PodUpgradeState::from_pod(&live).phase == Phase::Replacing
     }
 
     fn is_online(&self, node: &NodeInfo, caller: &Caller) -> bool {

@@ -1,10 +1,8 @@
 //! The agent's end of the control stream, which lasts as long as its connection is the newest.
 //!
 //! Two loops share the stream. One receives the node's pods and the server's replies. The other delivers the requests
-//! in the outbox, oldest first, and reports changes of the inhibit directory. Only one request is in flight at a time,
+//! in the outbox, and reports changes of the inhibit directory. Only one request is in flight at a time,
 //! so each reply belongs to the request that was sent last.
-
-use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -13,10 +11,9 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{instrument, warn};
 
-use super::outbox::{Entry, Reply};
+use super::outbox::{Entry, REDELIVERY_DELAY, Reply};
 use super::{Agent, inhibit, pod_view};
 use crate::edge::store::disk;
-use crate::k8s::StatusError;
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::{Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};
@@ -24,8 +21,6 @@ use crate::upgrade_api::{UpgradeCommand, Verb};
 
 /// This only keeps `holdfast doctor` informed. Each approval reads the inhibit directory itself.
 const INHIBIT_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::InhibitPoll, 10);
-/// The pause before a request is sent again.
-const REDELIVERY_DELAY: Duration = Duration::from_secs(2);
 
 /// Serves the control stream until it fails.
 #[instrument(name = "control_stream", skip_all)]
@@ -116,10 +111,9 @@ impl Sender<'_> {
         if let Err(error) = &reply {
             warn!(verb = ?command.verb, pod = command.name, reason = error.message, "the server rejected a request");
         }
-        if reply.as_ref().is_err_and(is_temporary) {
-            sleep(REDELIVERY_DELAY).await;
-        } else {
-            self.agent.outbox.finish(id, reply).await;
+        match reply {
+            Err(error) if error.is_temporary() => self.agent.outbox.postpone(id, error.message),
+            reply => self.agent.outbox.finish(id, reply).await,
         }
         Ok(())
     }
@@ -128,10 +122,6 @@ impl Sender<'_> {
         wire::send(&mut self.writer, &ToServer::Command { id, command }).await?;
         self.replies.recv().await.context("the control stream ended")
     }
-}
-
-fn is_temporary(error: &StatusError) -> bool {
-    error.code >= 500 || error.code == 429
 }
 
 /// Addresses a suspend or resume request to the pod that has replaced the one it names.

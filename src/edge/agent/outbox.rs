@@ -3,25 +3,34 @@
 //! Each request is written to a numbered file before the local API acknowledges it, and that file is removed once a
 //! server has answered. Requests therefore survive outages and power failures, and are delivered in order.
 //!
+//! The order matters only among the requests for one DaemonSet. So a request that a server cannot handle for now delays
+//! none for another DaemonSet. If it keeps failing, a suspension may also pass it, since that must not wait.
+//!
 //! A request has two forms. While its caller is waiting, it is sent exactly as the caller made it. Afterwards the
 //! stored form is sent, which is marked as deferred and names the revision that the caller saw.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use crate::edge::store::disk;
 use crate::k8s::StatusError;
-use crate::upgrade_api::{PodUpgrade, UpgradeCommand};
+use crate::upgrade_api::{PodUpgrade, UpgradeCommand, Verb};
 
 const FORMAT: u32 = 1;
 const MAX_ENTRIES: usize = 1000;
+/// The pause before a request is sent again.
+pub const REDELIVERY_DELAY: Duration = Duration::from_secs(2);
+/// After this many failures of a request to upgrade or to pull, a later suspension is sent before it.
+const FAILURES_BEFORE_OVERTAKING: u32 = 3;
 
 /// A server's answer to a request.
 pub type Reply = Result<Box<PodUpgrade>, StatusError>;
@@ -59,9 +68,23 @@ struct Queued {
     entry: Entry,
     /// `None` for an entry that was loaded from disk.
     waiter: Option<Waiter>,
+    postponed: Option<Postponement>,
+}
+
+/// Says that a server has answered with a temporary failure.
+struct Postponement {
+    until: Instant,
+    failures: u32,
+    message: String,
 }
 
 impl Queued {
+    fn lets_suspension_pass(&self) -> bool {
+        let keeps_failing =
+            self.postponed.as_ref().is_some_and(|postponed| postponed.failures >= FAILURES_BEFORE_OVERTAKING);
+        keeps_failing && matches!(self.entry.command.verb, Verb::Upgrade | Verb::Pull)
+    }
+
     /// The entry, with the form of the request that should be sent now.
     fn to_send(&self) -> Entry {
         let mut entry = self.entry.clone();
@@ -94,7 +117,7 @@ impl Outbox {
         let mut queue = BTreeMap::new();
         for file in files {
             if let Some((id, entry)) = recover_file(&file?.path()) {
-                queue.insert(id, Queued { entry, waiter: None });
+                queue.insert(id, Queued { entry, waiter: None, postponed: None });
             }
         }
 
@@ -134,19 +157,56 @@ impl Outbox {
 
         *last_id += 1;
         self.save(*last_id, &entry).await?;
-        self.queue.lock().insert(*last_id, Queued { entry, waiter });
+        self.queue.lock().insert(*last_id, Queued { entry, waiter, postponed: None });
         self.added.notify_one();
         Ok(receiver)
     }
 
-    /// Waits until there is an entry, and returns the oldest with its ID. It stays queued until [`Self::finish`].
+    /// Waits until an entry is due, and returns it with its ID. It stays queued until [`Self::finish`].
     pub async fn next(&self) -> (u64, Entry) {
         loop {
-            if let Some((id, queued)) = self.queue.lock().first_key_value() {
-                return (*id, queued.to_send());
+            match self.first_in_line() {
+                Some((Some(due), ..)) if due > Instant::now() => drop(timeout_at(due, self.added.notified()).await),
+                Some((_, id, entry)) => return (id, entry),
+                None => self.added.notified().await,
             }
-            self.added.notified().await;
         }
+    }
+
+    /// The entry to send next, with its ID and the time until which it is postponed.
+    fn first_in_line(&self) -> Option<(Option<Instant>, u64, Entry)> {
+        let queue = self.queue.lock();
+        // For each DaemonSet seen so far, whether a suspension may pass all of its entries.
+        let mut passable = HashMap::new();
+        let mut candidates = Vec::new();
+        for (id, queued) in queue.iter() {
+            let Entry { command, daemon_set, .. } = &queued.entry;
+            let earlier = passable.get(&(&command.namespace, daemon_set)).copied();
+            if earlier.is_none_or(|is_passable| is_passable && command.verb == Verb::Suspend) {
+                candidates.push((queued.postponed.as_ref().map(|postponed| postponed.until), *id));
+            }
+            passable.insert((&command.namespace, daemon_set), earlier.unwrap_or(true) && queued.lets_suspension_pass());
+        }
+
+        let (due, id) = candidates.into_iter().min()?;
+        Some((due, id, queue[&id].to_send()))
+    }
+
+    /// Keeps an entry that has met a temporary failure, to be sent again later.
+    pub fn postpone(&self, id: u64, message: String) {
+        if let Some(queued) = self.queue.lock().get_mut(&id) {
+            let failures = queued.postponed.as_ref().map_or(1, |earlier| earlier.failures.saturating_add(1));
+            queued.postponed = Some(Postponement { until: Instant::now() + REDELIVERY_DELAY, failures, message });
+        }
+    }
+
+    /// The error for which the requests for this DaemonSet are still queued, if a server has given one.
+    pub fn failure_for(&self, namespace: &str, daemon_set: &str) -> Option<String> {
+        let queue = self.queue.lock();
+        let mut own = queue
+            .values()
+            .filter(|queued| queued.entry.command.namespace == namespace && queued.entry.daemon_set == daemon_set);
+        own.find_map(|queued| Some(queued.postponed.as_ref()?.message.clone()))
     }
 
     /// Removes an answered entry, and passes the reply to its caller if that is still waiting.
@@ -200,7 +260,6 @@ fn recover_file(path: &Path) -> Option<(u64, Entry)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::upgrade_api::Verb;
 
     fn entry(verb: Verb) -> Entry {
         let command = UpgradeCommand {
@@ -234,6 +293,29 @@ mod tests {
         let (id, _) = outbox.next().await;
         outbox.finish(id, Err(StatusError::new(404, ""))).await;
         assert_eq!(open().pending().len(), 2);
+    }
+
+    #[tokio::test]
+    async fn failing_request_delays_no_other_daemon_set_and_in_the_end_no_suspension() {
+        let directory = tempfile::tempdir().unwrap();
+        let outbox = Outbox::open(directory.path().into()).unwrap();
+        let other = Entry { daemon_set: "kiosk".into(), ..entry(Verb::Pull) };
+        for entry in [entry(Verb::Upgrade), entry(Verb::Suspend), entry(Verb::Resume), other] {
+            outbox.add(entry, UpgradeCommand::default()).await.unwrap();
+        }
+
+        // The first request fails each time, and the others succeed.
+        let mut sent = Vec::new();
+        for _ in 0..6 {
+            let (_, id, _) = outbox.first_in_line().unwrap();
+            sent.push(id);
+            match id {
+                1 => outbox.postpone(id, "webhook is down".into()),
+                _ => outbox.finish(id, Ok(Box::default())).await,
+            }
+        }
+        assert_eq!(sent, [1, 4, 1, 1, 2, 1]);
+        assert_eq!(outbox.failure_for("shop", "till").unwrap(), "webhook is down");
     }
 
     #[test]

@@ -11,8 +11,9 @@
 //! | `Pulling` | The new images are being pulled while the old pod runs |
 //! | `Replacing` | The old pod is being deleted |
 //! | `Suspended` | Upgrades of this DaemonSet are suspended on this node |
-//! | `Failed` | An image cannot be pulled; the old pod keeps running and the pull is retried |
+//! | `Failed` | An image cannot be pulled, or a write is rejected; the old pod keeps running and the step is retried |
 
+mod obstacle;
 mod storage;
 
 use std::fmt;
@@ -21,6 +22,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::obstacle::Obstacle;
 use super::TargetRevision;
 use crate::k8s::{PodInfo, Revision, Uid};
 
@@ -83,6 +85,8 @@ pub struct UpgradeTarget {
     pub pulled_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<PullFailure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<Obstacle>,
 }
 
 /// A container whose image the upgrade changes.
@@ -151,9 +155,25 @@ impl PodUpgradeState {
         self.request.as_ref().filter(|request| !request.expired)
     }
 
-    /// Sets the phase and its message.
-    pub fn with_phase(self, phase: Phase, message: impl Into<String>) -> Self {
+    /// What holds back this pod alone, if anything does.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.target.as_ref()?.obstacle
+    }
+
+    /// Sets the phase and its message, and removes any obstacle.
+    pub fn with_phase(mut self, phase: Phase, message: impl Into<String>) -> Self {
+        if let Some(target) = &mut self.target {
+            target.obstacle = None;
+        }
         Self { phase, message: message.into(), ..self }
+    }
+
+    /// Sets the obstacle, its phase and the message.
+    pub fn with_obstacle(mut self, obstacle: Obstacle, message: impl Into<String>) -> Self {
+        if let Some(target) = &mut self.target {
+            target.obstacle = Some(obstacle);
+        }
+        Self { phase: obstacle.phase(), message: message.into(), ..self }
     }
 
     /// Sets the phase for a pod whose upgrade neither a user nor a rollout has asked for: `Available` or `UpToDate`.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::rollout_faults::deny;
 use crate::harness::simulated::{Behaviour, set_behaviour};
 use crate::harness::*;
 
@@ -26,46 +27,9 @@ fn past_the_grace_period() -> Duration {
     timer("unready-grace") + 2 * timer("waiting-reconcile")
 }
 
-fn time_since_readiness_changed(object: &Value) -> Duration {
+pub(super) fn time_since_readiness_changed(object: &Value) -> Duration {
     let Some(ready) = condition(object, "Ready") else { return Duration::ZERO };
     jiff::Timestamp::now().duration_since(text(&ready["lastTransitionTime"]).parse().unwrap()).unsigned_abs()
-}
-
-#[test]
-fn broken_old_pod_is_replaced_outside_the_budget() {
-    let env = TestEnv::with_nodes(2);
-    let [healthy, broken] = &env.nodes[..] else { unreachable!() };
-    set_behaviour(broken, Behaviour::UnreadyImage("lab.local/box:1"));
-    let mut manifest = DaemonSet::manifest(&env.nodes, json!({STRATEGY: "auto", BUDGET: "1"}));
-    // No new pod is ever verified, so the first upgrade within the budget uses it up for good.
-    manifest["spec"]["minReadySeconds"] = 3600.into();
-    let till = DaemonSet::create(&env, &manifest);
-    till.wait_for_image(healthy, "box:1");
-
-    // Until then the pod may only be starting, or its node only just back, and its upgrade would use the budget.
-    let ages = || [till.pod(broken), broken.object()].map(|object| time_since_readiness_changed(&object));
-    wait_for(ages, |ages| ages.iter().all(|age| *age > timer("unready-grace")));
-    till.set_image("box:2");
-    till.wait_for_image(broken, "box:2");
-    till.wait_for_image(healthy, "box:2");
-}
-
-/// Denies what `user` writes in the test's namespace, so that this part of Kubernetes seems to be down.
-fn mute(env: &TestEnv, user: &str, resources: &[&str]) -> Cleanup {
-    let name = &env.namespace;
-    let rule =
-        json!({"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": resources});
-    let here = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
-    let policy = json!({
-        "matchConstraints": {"namespaceSelector": here, "resourceRules": [rule]},
-        "validations": [{"expression": format!("request.userInfo.username != '{user}'"), "message": "muted"}],
-    });
-    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
-    for (kind, spec) in [("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)] {
-        let version = "admissionregistration.k8s.io/v1";
-        env.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}));
-    }
-    Cleanup(format!("kubectl delete validatingadmissionpolicybinding,validatingadmissionpolicy {name}"))
 }
 
 #[test]
@@ -94,10 +58,9 @@ fn node_whose_new_pod_never_comes_holds_the_budget_until_it_is_no_longer_selecte
     let till = DaemonSet::start(&env, json!({STRATEGY: "auto", BUDGET: "1", "holdfast.dev/paused": "true"}));
     till.patch_pod_spec(json!({"terminationGracePeriodSeconds": 2}));
     till.wait_for_rollout("Paused");
-    let controller = "system:serviceaccount:kube-system:daemon-set-controller";
-    let _muted = mute(&env, controller, &["pods", "daemonsets/status"]);
-    let probe = format!("kubectl run probe --image none --dry-run=server --as {controller}");
-    env.sh(probe).wait_for_failure("muted");
+    // Kubernetes' DaemonSet controller then seems to be down.
+    let by_controller = "request.userInfo.username == 'system:serviceaccount:kube-system:daemon-set-controller'";
+    let _muted = deny(&env, &["CREATE", "UPDATE"], &["pods", "daemonsets/status"], by_controller);
 
     till.annotate("holdfast.dev/paused-");
     let (first, second) = till.wait_for_first_upgrade();
@@ -151,23 +114,5 @@ fn quota_that_denies_the_pull_shows_waiting() {
     till.set_image("box:2");
     assert_has(&till.wait_for_status(node, "exceeded quota"), "Waiting: ");
     env.sh("kubectl delete quota one").ok();
-    till.wait_for_image(node, "box:2");
-}
-
-#[test]
-fn pull_pod_states_resources_where_a_quota_requires_them() {
-    let env = TestEnv::with_nodes(1);
-    let node = &env.nodes[0];
-    let mut manifest = DaemonSet::manifest(&env.nodes, json!({STRATEGY: "auto"}));
-    manifest["spec"]["template"]["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "100m"}});
-    let till = DaemonSet::create(&env, &manifest);
-    till.wait_for_image(node, "box:1");
-    env.sh("kubectl create quota cpu --hard requests.cpu=100m").ok();
-    wait_for(|| env.get("quota cpu"), |quota| quota["status"]["used"]["requests.cpu"] == "100m");
-
-    till.set_image("box:2");
-    assert_has(&till.wait_for_status(node, "exceeded quota"), "must specify requests.cpu");
-
-    env.sh(r#"kubectl patch quota cpu -p '{"spec":{"hard":{"requests.cpu":"1"}}}'"#).ok();
     till.wait_for_image(node, "box:2");
 }

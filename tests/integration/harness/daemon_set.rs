@@ -154,6 +154,21 @@ impl<'a> DaemonSet<'a> {
         wait_for(status, |status| status.as_ref().is_some_and(|status| status.contains(part))).unwrap()
     }
 
+    /// The name of the ConfigMap with its rollout state.
+    pub fn rollout_state_name(&self) -> String {
+        format!("rollout-{}", text(&read(&self.path())["metadata"]["uid"]))
+    }
+
+    /// The findings of `holdfast doctor` about the rollouts in the test's namespace, each as `STATUS: MESSAGE`.
+    #[track_caller]
+    pub fn doctor(&self) -> String {
+        let output = self.0.sh("holdfast doctor -o json").exits_with(&[1, 2]);
+        let findings: Value = output.stdout.parse().unwrap();
+        let lines = super::array(&findings).iter().filter(|finding| finding["check"] == "rollouts");
+        let lines = lines.map(|finding| format!("{}: {}\n", text(&finding["status"]), text(&finding["message"])));
+        lines.filter(|line| line.contains(&self.0.namespace)).collect()
+    }
+
     /// Waits until the `RolledOut` condition of the current generation, written as `REASON: MESSAGE`, contains `part`.
     #[track_caller]
     pub fn wait_for_rollout(&self, part: &str) -> String {

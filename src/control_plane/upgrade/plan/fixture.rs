@@ -27,7 +27,7 @@ fn policy(annotations: &[(&str, &str)]) -> Policy {
 /// A revision whose pods have one container, with this image.
 pub fn target_revision(revision: &str, image: &str) -> TargetRevision {
     let spec = serde_json::from_value(json!({"containers": [{"name": "main", "image": image}]})).unwrap();
-    TargetRevision { revision: revision.into(), generation: None, spec }
+    TargetRevision { revision: revision.into(), spec, ..Default::default() }
 }
 
 /// A ready pod with the image `box`, an hour old.
@@ -71,6 +71,7 @@ fn edge_node(name: &str) -> NodeSnapshot {
         denial: None,
         pull: PullStatus::None,
         has_other_pull: false,
+        setbacks: Vec::new(),
     }
 }
 

@@ -14,6 +14,7 @@ pub(super) mod fixture;
 mod node;
 mod planner;
 mod progress;
+mod setback;
 #[cfg(test)]
 mod tests;
 mod waves;
@@ -25,12 +26,13 @@ use jiff::{SignedDuration, Timestamp};
 use self::node::NodeAssessment;
 pub use self::node::{Denial, NodeSnapshot, PullStatus};
 use self::planner::Planner;
-pub use self::progress::{Outcome, Progress};
+pub use self::progress::{Outcome, Progress, UNVERIFIED};
+pub use self::setback::{Call, Setback};
 use super::rollout_state::{RolloutState, WaveProgress};
 use crate::k8s::{NodeName, PodInfo};
-use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
+use crate::upgrade_api::{Obstacle, TargetRevision};
 
 /// Everything that the planner knows about one DaemonSet.
 pub struct PlanInput<'a> {
@@ -44,7 +46,7 @@ pub struct PlanInput<'a> {
     pub rollout_state: &'a RolloutState,
     /// Every node that has a pod or an in-flight upgrade.
     pub nodes: &'a [NodeSnapshot],
-    /// How many more image pulls may start in the cluster.
+    /// How many more image pulls the DaemonSet may start.
     pub pull_slots: usize,
     pub now: Timestamp,
 }
@@ -68,11 +70,13 @@ pub enum Step {
     DeletePull,
     /// Keep asking the node until it approves the upgrade.
     AwaitApproval,
+    /// Find out, without deleting the pod, whether this call would still fail.
+    Probe(Call),
     /// Delete the pod, so that Kubernetes creates one of the newest revision.
     Replace {
         /// The node's agent must approve. Otherwise a recent heartbeat is enough.
         ask_agent: bool,
-        /// The pod is already broken, so replacing it uses no budget.
+        /// The pod is already broken and the revision is proven, so replacing it uses no budget.
         budget_exempt: bool,
     },
 }
@@ -84,6 +88,17 @@ pub struct PodAction<'a> {
     /// The upgrade state that the pod should have.
     pub state: PodUpgradeState,
     pub step: Step,
+}
+
+impl PodAction<'_> {
+    /// What holds back this pod alone, and the message that says so.
+    pub fn obstacle(&self) -> Option<(Obstacle, String)> {
+        // A pod that cannot be updated matters even while nothing wants its upgrade, since it shows an old state.
+        match self.node.setback(Call::Update) {
+            Some(setback) => Some((setback.obstacle(), setback.message())),
+            None => Some((self.state.obstacle()?, self.state.message.clone())),
+        }
+    }
 }
 
 /// The planner's decisions for one DaemonSet.
@@ -107,16 +122,22 @@ pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
     let mut queue = Vec::new();
     for node in &nodes {
         if let Some(pod) = node.snapshot.pod.as_deref().filter(|pod| !pod.terminating) {
-            queue.push((node, pod, PodUpgradeState::for_target(input.newest, pod)));
+            queue.push((node, pod));
         }
     }
-    queue.sort_by_cached_key(|(node, _, state)| QueuePosition::of(node, state));
+    queue.sort_by_cached_key(|(node, _)| QueuePosition::of(node));
 
-    let mut planner = Planner::new(input, &active_wave, budget);
-    let actions: Vec<_> = queue.into_iter().map(|(node, pod, state)| planner.decide(node, pod, state)).collect();
+    let mut planner = Planner::new(input, &active_wave, budget, revision_is_proven(input, &nodes, budget));
+    let actions: Vec<_> = queue.into_iter().map(|(node, pod)| planner.decide(node, pod)).collect();
 
     let progress = progress::summarize(input, &nodes, &actions, &active_wave, budget);
     Plan { actions, waves, progress }
+}
+
+/// Whether the newest revision is verified on a whole batch of nodes, and is failing on none.
+fn revision_is_proven(input: &PlanInput, nodes: &[NodeAssessment], budget: Budget) -> bool {
+    let verified = nodes.iter().filter(|node| node.has_verified_pod(input)).count();
+    verified >= budget.limit && !nodes.iter().any(|node| node.is_failing_on_newest(input))
 }
 
 /// How many nodes may be unavailable, and how many are. Requests can take `used` above `limit`.
@@ -140,7 +161,8 @@ struct QueuePosition<'a> {
 }
 
 impl<'a> QueuePosition<'a> {
-    fn of(node: &NodeAssessment<'a>, state: &PodUpgradeState) -> Self {
+    fn of(node: &NodeAssessment<'a>) -> Self {
+        let state = &node.state;
         Self {
             needs_repair: Reverse(node.needs_repair),
             is_requested: Reverse(state.pending_request().is_some()),

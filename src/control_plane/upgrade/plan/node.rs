@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::PlanInput;
+use super::{Call, PlanInput, Setback};
 use crate::control_plane::upgrade::reachability::Reachability;
-use crate::control_plane::upgrade::rollout_state::InFlightUpgrade;
+use crate::control_plane::upgrade::rollout_state::{InFlightUpgrade, is_stable};
 use crate::k8s::{NodeInfo, NodeName, PodInfo};
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::registry::Presence;
 use crate::upgrade_api::Suspension;
+use crate::upgrade_api::state::PodUpgradeState;
 
 /// How long a node, a pod or an agent has to recover before the planner concludes anything from its state.
 const GRACE_PERIOD: Timer = Timer::from_secs(TimerName::UnreadyGrace, 30);
@@ -32,8 +33,20 @@ pub struct NodeSnapshot {
     pub suspension: Option<Suspension>,
     pub denial: Option<Denial>,
     pub pull: PullStatus,
-    /// The node is pulling images for another pod.
+    /// The node is pulling images for another pod of the same namespace.
     pub has_other_pull: bool,
+    pub setbacks: Vec<Setback>,
+}
+
+impl NodeSnapshot {
+    pub fn setback(&self, call: Call) -> Option<&Setback> {
+        self.setbacks.iter().find(|setback| setback.call == call)
+    }
+
+    /// Whether `call` may be made now: it has not been failing, or it is time to try again.
+    pub fn may_call(&self, call: Call) -> bool {
+        self.setback(call).is_none_or(|setback| setback.retry_is_due)
+    }
 }
 
 /// Why a node did not approve the last attempt to replace its pod.
@@ -52,11 +65,6 @@ pub enum PullStatus {
     Starting,
     /// It is in the informer cache. It may be running or have finished.
     Exists(Arc<PodInfo>),
-    /// The API server rejected its creation.
-    Rejected {
-        reason: String,
-        retry_is_due: bool,
-    },
 }
 
 impl PullStatus {
@@ -68,6 +76,8 @@ impl PullStatus {
 /// What the planner concludes about one node.
 pub(super) struct NodeAssessment<'a> {
     pub snapshot: &'a NodeSnapshot,
+    /// The state that is stored on its pod, with the newest revision as the target.
+    pub state: PodUpgradeState,
     pub in_flight: Option<&'a InFlightUpgrade>,
     pub reachability: Reachability,
     pub needs_agent_approval: bool,
@@ -102,8 +112,7 @@ impl<'a> NodeAssessment<'a> {
         let is_broken = stays_unready && !awaits_kubelet;
 
         let failure = match in_flight {
-            Some(_) if !node_is_ready => Some("it went offline before its new pod was verified".into()),
-            Some(upgrade) => in_flight_failure(upgrade, pod, input),
+            Some(upgrade) => in_flight_failure(upgrade, snapshot, input),
             None if is_broken && !is_outdated => pod.and_then(|pod| pod_failure(pod, true)),
             None => None,
         };
@@ -134,6 +143,7 @@ impl<'a> NodeAssessment<'a> {
 
         Self {
             snapshot,
+            state: pod.map(|pod| PodUpgradeState::for_target(input.newest, pod)).unwrap_or_default(),
             in_flight,
             reachability,
             needs_agent_approval,
@@ -145,6 +155,34 @@ impl<'a> NodeAssessment<'a> {
             uses_budget,
             wave: wave_index(snapshot, input),
         }
+    }
+
+    /// Whether the last plan found an obstacle that concerns this node alone.
+    pub fn is_held_back(&self) -> bool {
+        self.state.obstacle().is_some() || self.snapshot.setback(Call::Update).is_some()
+    }
+
+    /// Whether it runs the newest revision, and that pod has been ready for long enough.
+    pub fn has_verified_pod(&self, input: &PlanInput) -> bool {
+        let Some(pod) = &self.snapshot.pod else { return false };
+        let runs_newest = !pod.terminating && !self.is_outdated;
+        let upgrade_has_ended = self.in_flight.is_none() && self.reachability.is_node_ready();
+        runs_newest && upgrade_has_ended && is_stable(pod, input.now, input.min_ready)
+    }
+
+    /// Whether the node's health says anything about the newest revision. That of a node which became unreachable
+    /// during the rollout of an earlier revision does not.
+    pub fn is_testing_newest(&self, input: &PlanInput) -> bool {
+        !self.is_outdated && self.in_flight.is_none_or(|upgrade| upgrade.revision == input.newest.revision)
+    }
+
+    pub fn is_failing_on_newest(&self, input: &PlanInput) -> bool {
+        self.failure.is_some() && self.is_testing_newest(input)
+    }
+
+    /// A Node that was deleted during its upgrade has lost its labels, so it counts as a member of every wave.
+    pub fn is_in_wave(&self, index: usize) -> bool {
+        self.wave == index || self.in_flight.is_some_and(|upgrade| upgrade.node_deletion.is_some())
     }
 
     /// Whether something other than Holdfast has deleted its outdated pod, which is still terminating.
@@ -163,10 +201,21 @@ fn pod_stays_unready(snapshot: &NodeSnapshot, input: &PlanInput) -> bool {
     node_has_recovered && pod_should_be_ready && !pod.ready
 }
 
-/// What has gone wrong with an in-flight upgrade on a Ready node, if anything.
-fn in_flight_failure(upgrade: &InFlightUpgrade, pod: Option<&PodInfo>, input: &PlanInput) -> Option<String> {
-    if let Some(new_pod) = pod.filter(|pod| upgrade.needs_to_verify(pod) && !pod.terminating) {
-        return pod_failure(new_pod, input.has_elapsed(new_pod.created, START_DEADLINE));
+/// What has gone wrong with an in-flight upgrade, if anything.
+fn in_flight_failure(upgrade: &InFlightUpgrade, snapshot: &NodeSnapshot, input: &PlanInput) -> Option<String> {
+    let node_is_ready = snapshot.node.as_ref().is_some_and(|node| node.ready);
+    let new_pod = snapshot.pod.as_deref().filter(|pod| upgrade.needs_to_verify(pod) && !pod.terminating);
+
+    if upgrade.node_deletion.is_some() && (!node_is_ready || new_pod.is_none()) {
+        return Some("its Node was deleted before its new pod was verified".into());
+    }
+    if !node_is_ready {
+        return Some("it went offline before its new pod was verified".into());
+    }
+    if let Some(pod) = new_pod {
+        let is_overdue = input.has_elapsed(pod.created, START_DEADLINE);
+        let setback = snapshot.setback(Call::Verify).filter(|setback| setback.is_permanent || is_overdue);
+        return pod_failure(pod, is_overdue).or_else(|| Some(format!("its pod {} {}", pod.name, setback?.message())));
     }
 
     let is_overdue = input.has_elapsed(upgrade.started_at, START_DEADLINE);

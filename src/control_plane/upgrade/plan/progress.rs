@@ -1,17 +1,27 @@
 //! Summarizes a rollout as the reason and the message of the DaemonSet's `RolledOut` condition.
 //!
 //! The summary only reports. A rollout with failing pods stops because they use up its budget or block a wave, and
-//! this module recognizes that state and calls it halted.
+//! this module recognizes that state and calls it halted. A pod that is held back for a cause of its own stops no
+//! other, so the message only names it, until such pods are all that is left.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
 use super::node::NodeAssessment;
 use super::waves::ActiveWave;
-use super::{Budget, PlanInput, PodAction};
-use crate::upgrade_api::Phase;
+use super::{Budget, Call, PlanInput, PodAction};
+use crate::k8s::NodeName;
 use crate::upgrade_api::policy::Strategy;
+use crate::upgrade_api::{Obstacle, Phase};
+
+/// The message names this many of the pods that are held back, and counts the rest.
+const MAX_NAMED_PODS: usize = 5;
+/// If this many nodes have failed to pull the images and none has succeeded, the revision is at fault.
+const PULL_FAILURES_TO_HALT: usize = 3;
+/// In the message, these words follow the number of in-flight upgrades.
+pub const UNVERIFIED: &str = "not yet verified";
 
 /// The reason of a DaemonSet's `RolledOut` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +34,9 @@ pub enum Outcome {
     Paused,
     /// The strategy is `ota`, and there are outdated pods whose upgrade nobody has requested.
     AwaitingRequests,
-    /// The rollout will not finish unless an operator acts, or something that failed starts to work.
+    /// Nothing speaks against the revision, but all that is left waits for an operator to remove an obstacle.
+    Blocked,
+    /// The revision or the policy is at fault, so the rollout has stopped.
     Halted,
 }
 
@@ -85,6 +97,48 @@ impl NodeCounts {
     }
 }
 
+/// A pod that is held back for a cause of its own.
+struct HeldPod<'a> {
+    action: &'a PodAction<'a>,
+    obstacle: Obstacle,
+    message: String,
+}
+
+/// What is left of a rollout.
+struct Remainder<'a> {
+    /// In the order in which the message names them.
+    held: Vec<HeldPod<'a>>,
+    /// The nodes whose obstacle needs an operator.
+    blocked: HashSet<&'a NodeName>,
+    /// Whether any pending node can be upgraded without an operator's help.
+    can_advance: bool,
+}
+
+impl<'a> Remainder<'a> {
+    fn of(input: &PlanInput, nodes: &[NodeAssessment], actions: &'a [PodAction<'a>], active_wave: &ActiveWave) -> Self {
+        let to_held = |action: &'a PodAction| {
+            let (obstacle, message) = action.obstacle()?;
+            Some(HeldPod { action, obstacle, message })
+        };
+        let mut held: Vec<_> = actions.iter().filter_map(to_held).collect();
+        // A pod that cannot be updated comes first, because this message is the only place that can say so.
+        held.sort_by_key(|pod| (pod.action.node.setback(Call::Update).is_none(), pod.obstacle, &pod.action.node.name));
+
+        let needing_operator = held.iter().filter(|pod| pod.obstacle.needs_operator());
+        let blocked: HashSet<_> = needing_operator.map(|pod| &pod.action.node.name).collect();
+        let is_blocked = |node: &NodeAssessment| blocked.contains(&node.snapshot.name);
+
+        // Later waves cannot start if no node of this one can test the revision.
+        let follows_waves = input.policy.strategy == Some(Strategy::Auto) && active_wave.blocker.is_some();
+        let mut members = nodes.iter().filter(|node| node.is_pending && node.wave == active_wave.index).peekable();
+        let wave_is_blocked =
+            follows_waves && !active_wave.has_verified_pod && members.peek().is_some() && members.all(is_blocked);
+
+        let can_advance = !wave_is_blocked && nodes.iter().any(|node| node.is_pending && !is_blocked(node));
+        Self { held, blocked, can_advance }
+    }
+}
+
 pub(super) fn summarize(
     input: &PlanInput,
     nodes: &[NodeAssessment],
@@ -93,14 +147,22 @@ pub(super) fn summarize(
     budget: Budget,
 ) -> Progress {
     let counts = NodeCounts::of(input, nodes);
+    let remainder = Remainder::of(input, nodes, actions, active_wave);
     let halt_cause = halt_by_policy(input, &counts)
-        .or_else(|| halt_by_failed_upgrades(nodes, active_wave, budget, &counts))
-        .or_else(|| halt_by_failed_pulls(actions, &counts));
-    let outcome = if halt_cause.is_some() { Outcome::Halted } else { outcome_unless_halted(input, actions, &counts) };
+        .or_else(|| halt_by_failed_upgrades(nodes, active_wave, budget, &remainder))
+        .or_else(|| halt_by_failed_pulls(actions, &counts, &remainder));
+    let outcome = match halt_cause {
+        Some(_) => Outcome::Halted,
+        None => outcome_unless_halted(input, actions, &counts, &remainder),
+    };
 
     let mut message = format!("{} of {} nodes run revision {}", counts.upgraded, nodes.len(), input.newest.revision);
-    let others = [(counts.in_flight, "not yet verified"), (counts.offline, "offline"), (counts.suspended, "suspended")];
-    for (count, state) in others {
+    for (count, state) in [
+        (counts.in_flight, UNVERIFIED),
+        (counts.offline, "offline"),
+        (counts.suspended, "suspended"),
+        (remainder.held.len(), "held back"),
+    ] {
         if count > 0 {
             let _ = write!(message, ", {count} {state}");
         }
@@ -113,10 +175,20 @@ pub(super) fn summarize(
         let _ = write!(message, "; wave {:?} {blocker}", active_wave.name);
     }
 
+    // `rollout::report` parses these clauses, which is why none may contain the separator.
+    for HeldPod { action, message: cause, .. } in remainder.held.iter().take(MAX_NAMED_PODS) {
+        let _ = write!(message, "; pod {} on node {}: {}", action.pod.name, action.node.name, cause.replace(';', ","));
+    }
+
     Progress { outcome, message, budget: budget.limit, budget_used: budget.used }
 }
 
-fn outcome_unless_halted(input: &PlanInput, actions: &[PodAction], counts: &NodeCounts) -> Outcome {
+fn outcome_unless_halted(
+    input: &PlanInput,
+    actions: &[PodAction],
+    counts: &NodeCounts,
+    remainder: &Remainder,
+) -> Outcome {
     let is_replacing = counts.in_flight + counts.unplanned > 0;
     if counts.pending == 0 && !is_replacing {
         let has_skipped_nodes = counts.offline + counts.suspended > 0;
@@ -128,9 +200,19 @@ fn outcome_unless_halted(input: &PlanInput, actions: &[PodAction], counts: &Node
         return Outcome::Paused;
     }
 
-    let has_request =
-        actions.iter().any(|action| action.state.pending_request().is_some() && action.state.phase != Phase::Suspended);
-    if is_auto || has_request || is_replacing { Outcome::Progressing } else { Outcome::AwaitingRequests }
+    let has_request = actions.iter().any(|action| {
+        let can_proceed = action.state.phase != Phase::Suspended && !remainder.blocked.contains(&action.node.name);
+        action.state.pending_request().is_some() && can_proceed
+    });
+    if has_request || is_replacing {
+        Outcome::Progressing
+    } else if !remainder.can_advance {
+        Outcome::Blocked
+    } else if is_auto {
+        Outcome::Progressing
+    } else {
+        Outcome::AwaitingRequests
+    }
 }
 
 /// An invalid annotation halts a rollout that has nodes left to upgrade.
@@ -143,13 +225,14 @@ fn halt_by_failed_upgrades(
     nodes: &[NodeAssessment],
     active_wave: &ActiveWave,
     budget: Budget,
-    counts: &NodeCounts,
+    remainder: &Remainder,
 ) -> Option<String> {
     let mut failed = Vec::new();
     for node in nodes {
         let Some(failure) = &node.failure else { continue };
-        let is_about_to_be_repaired = node.needs_repair && node.is_pending;
-        let failed_after_rollout = counts.pending == 0 && node.in_flight.is_none();
+        let is_about_to_be_repaired =
+            node.needs_repair && node.is_pending && !remainder.blocked.contains(&node.snapshot.name);
+        let failed_after_rollout = !remainder.can_advance && node.in_flight.is_none();
         if !is_about_to_be_repaired && !failed_after_rollout {
             failed.push((node, failure));
         }
@@ -157,9 +240,9 @@ fn halt_by_failed_upgrades(
     let (first_node, first_failure) = failed.first()?;
 
     let fills_budget = failed.len() >= budget.limit;
-    let is_in_active_wave = failed.iter().any(|(node, _)| node.wave == active_wave.index && !node.is_outdated);
+    let is_in_active_wave = failed.iter().any(|(node, _)| node.is_in_wave(active_wave.index) && !node.is_outdated);
     let blocks_wave = is_in_active_wave && active_wave.blocker.is_some();
-    let can_continue = counts.pending > 0 && !fills_budget && !blocks_wave;
+    let can_continue = remainder.can_advance && !fills_budget && !blocks_wave;
     if can_continue {
         return None;
     }
@@ -169,11 +252,12 @@ fn halt_by_failed_upgrades(
     Some(format!("on node {name}, {first_failure}{others}; roll out a fixed revision, or run kubectl rollout undo"))
 }
 
-/// Failed pulls halt a rollout if no node has been upgraded yet, or if they are all that is left of it.
-fn halt_by_failed_pulls(actions: &[PodAction], counts: &NodeCounts) -> Option<String> {
-    let failed: Vec<_> = actions.iter().filter(|action| action.state.phase == Phase::Failed).collect();
-    let first = failed.iter().min_by_key(|action| &action.node.name)?;
+/// Failed pulls halt a rollout if no node has the images, and either several have tried or no other can.
+fn halt_by_failed_pulls(actions: &[PodAction], counts: &NodeCounts, remainder: &Remainder) -> Option<String> {
+    let failed = remainder.held.iter().filter(|pod| pod.obstacle == Obstacle::PullFailed).count();
+    let has_images = |action: &PodAction| action.state.target.as_ref().is_some_and(|target| target.pulled_at.is_some());
+    let any_node_has_images = counts.upgraded + counts.in_flight > 0 || actions.iter().any(has_images);
 
-    let is_halted = counts.upgraded == 0 || failed.len() >= counts.pending;
-    is_halted.then(|| format!("on node {}, {}", first.node.name, first.state.message))
+    let is_conclusive = failed >= PULL_FAILURES_TO_HALT || (failed > 0 && !remainder.can_advance);
+    (is_conclusive && !any_node_has_images).then(|| "no node can pull the images".into())
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Taint;
 
 use super::fixture::{Scenario, crash, pod, target_revision, time};
-use super::{Denial, Outcome, PodAction, PullStatus, Step};
+use super::{Call, Denial, Outcome, PodAction, PullStatus, Setback, Step};
 use crate::k8s::{ContainerInfo, PodInfo, ResourceVersion, StuckReason};
 use crate::keys::daemon_set::{MAX_UNAVAILABLE, PAUSED, UPGRADE_STRATEGY, WAVE_LABEL, WAVE_SOAK, WAVES, WINDOW};
 use crate::tunnel::registry::Presence;
 use crate::upgrade_api::state::{PodUpgradeState, UpgradeRequest};
-use crate::upgrade_api::{Phase, Suspension};
+use crate::upgrade_api::{Obstacle, Phase, Suspension};
 
 const NO_NODES: [usize; 0] = [];
 
@@ -70,6 +71,27 @@ impl Scenario {
         pod.upgrade_state = PodUpgradeState { request: Some(request), ..Default::default() }.to_stored();
     }
 
+    /// Lets the node's pull fail, and stores the result.
+    fn fail_pull(&mut self, node: usize) {
+        let stuck_reason = Some(StuckReason { reason: "ErrImagePull".into(), message: "not found".into() });
+        self.add_pull_pod(node, ContainerInfo { image: "new".into(), stuck_reason, ..Default::default() });
+        self.store();
+        self.nodes[node].pull = PullStatus::None;
+    }
+
+    fn reject(&mut self, node: usize, call: Call) {
+        self.nodes[node].setbacks.push(Setback { call, is_permanent: true, cause: "no".into(), retry_is_due: false });
+    }
+
+    fn taint(&mut self, node: usize, key: &str) {
+        let taint = Taint { key: key.into(), effect: "NoSchedule".into(), ..Default::default() };
+        self.nodes[node].node_mut().taints.push(taint);
+    }
+
+    fn outcome(&self) -> Outcome {
+        self.plan().progress.outcome
+    }
+
     /// Gives the node a pull pod for `v2`, whose container is in this state.
     fn add_pull_pod(&mut self, node: usize, container: ContainerInfo) {
         let snapshot = &mut self.nodes[node];
@@ -97,11 +119,25 @@ fn offline_node_uses_no_budget_and_is_upgraded_on_return() {
 }
 
 #[test]
-fn broken_old_pod_is_replaced_without_budget() {
-    let mut scenario = Scenario::new(3, &[(MAX_UNAVAILABLE, "1")]);
-    crash(scenario.nodes[2].pod_mut());
-    assert_eq!(scenario.replaced(), [2, 0]);
-    assert_eq!(scenario.action(2).step, Step::Replace { ask_agent: true, budget_exempt: true });
+fn broken_pods_go_first_but_bypass_the_budget_only_once_a_batch_is_verified() {
+    let mut scenario = Scenario::new(6, &[(MAX_UNAVAILABLE, "2")]);
+    for node in 1..6 {
+        crash(scenario.nodes[node].pod_mut());
+    }
+    assert_eq!(scenario.replaced(), [1, 2]);
+    scenario.upgrade(1);
+    scenario.upgrade(2);
+    scenario.now = time(10);
+    assert_eq!(scenario.replaced(), NO_NODES);
+
+    scenario.rollout_state.in_flight.remove(&"n1".into());
+    assert_eq!(scenario.replaced(), [3]);
+    scenario.verify_all();
+    assert_eq!(scenario.replaced(), [3, 4, 5, 0]);
+    assert_eq!(scenario.action(5).step, Step::Replace { ask_agent: true, budget_exempt: true });
+
+    crash(scenario.upgrade(3));
+    assert_eq!(scenario.replaced(), [4]);
 }
 
 #[test]
@@ -264,7 +300,7 @@ fn approval_is_waived_only_for_the_repair_of_a_broken_agent() {
     scenario.nodes[0].agent = Presence::Absent { since: time(-60) };
     assert_eq!(scenario.replaced(), NO_NODES);
     scenario.is_agent = true;
-    assert_eq!(scenario.action(0).step, Step::Replace { ask_agent: false, budget_exempt: true });
+    assert_eq!(scenario.action(0).step, Step::Replace { ask_agent: false, budget_exempt: false });
 }
 
 #[test]
@@ -286,10 +322,7 @@ fn old_pod_runs_until_the_image_is_pulled_even_if_forced() {
 #[test]
 fn failed_pull_shows_the_reason_and_is_retried_after_a_backoff() {
     let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(1, &[]) };
-    let stuck_reason = Some(StuckReason { reason: "ErrImagePull".into(), message: "not found".into() });
-    scenario.add_pull_pod(0, ContainerInfo { image: "new".into(), stuck_reason, ..Default::default() });
-    scenario.store();
-    scenario.nodes[0].pull = PullStatus::None;
+    scenario.fail_pull(0);
     let PodAction { state, step, .. } = scenario.action(0);
     assert_eq!(
         (state.phase, &*state.message, step),
@@ -319,4 +352,107 @@ fn old_pod_deleted_by_something_else_leaves_the_rollout_unfinished() {
         scenario.nodes[0].pod_mut().revision = "v2".into();
         assert_eq!(scenario.plan().progress.outcome, Outcome::Complete);
     }
+}
+
+/// Gives a node one kind of obstacle.
+type Cause = fn(&mut Scenario, usize);
+
+const CAUSES: [(Obstacle, Cause); 7] = [
+    (Obstacle::UpdateRejected, |scenario, node| scenario.reject(node, Call::Update)),
+    (Obstacle::DeletionRejected, |scenario, node| scenario.reject(node, Call::Delete)),
+    (Obstacle::CannotRecreate, |scenario, node| scenario.reject(node, Call::Trial)),
+    (Obstacle::CannotRecreate, |scenario, node| scenario.taint(node, "retired")),
+    (Obstacle::NodeUnhealthy, |scenario, node| scenario.taint(node, "node.kubernetes.io/disk-pressure")),
+    (Obstacle::UnknownTimeZone, |scenario, node| scenario.nodes[node].node_mut().time_zone = Some("Mars".into())),
+    (Obstacle::NotApproved, |scenario, node| {
+        scenario.nodes[node].denial = Some(Denial { reason: "busy".into(), by_agent: true });
+    }),
+];
+
+#[test]
+fn pods_that_are_held_back_are_named_and_stop_no_other_pod_or_wave() {
+    let annotations = [(MAX_UNAVAILABLE, "1"), (WAVE_LABEL, "ring"), (WAVES, "a,b"), (WINDOW, "11:00-23:00")];
+    for seed in 0..200 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut scenario = Scenario::new(7, &annotations);
+        // Nodes 5 and 6 are free, so that each wave has a node to verify the revision.
+        let mut held = Vec::new();
+        for node in 0..7 {
+            let ring = if node < 5 { rng.choice(["a", "b", "c"]).unwrap() } else { ["a", "b"][node - 5] };
+            scenario.nodes[node].node_mut().labels.insert("ring".into(), ring.into());
+            if node < 5 && rng.bool() {
+                let (obstacle, cause) = rng.choice(CAUSES).unwrap();
+                cause(&mut scenario, node);
+                held.push((node, obstacle));
+            }
+        }
+
+        for round in 1..=20 {
+            scenario.now = time(10 * round);
+            scenario.verify_all();
+            scenario.store();
+            let replaced = scenario.replaced();
+            assert!(replaced.len() <= 1, "seed {seed}: {replaced:?}");
+            replaced.into_iter().for_each(|node| _ = scenario.upgrade(node));
+        }
+
+        let progress = scenario.plan().progress;
+        assert!(progress.message.starts_with(&format!("{} of 7", 7 - held.len())), "seed {seed}: {progress:?}");
+        for (node, obstacle) in &held {
+            assert_eq!(scenario.action(*node).state.obstacle(), Some(*obstacle), "seed {seed}");
+            assert!(
+                progress.message.contains(&format!("pod n{node}-v1 on node n{node}: ")),
+                "seed {seed}: {progress:?}"
+            );
+        }
+        let expected = match held.iter().all(|(_, obstacle)| obstacle.needs_operator()) {
+            _ if held.is_empty() => Outcome::Complete,
+            true => Outcome::Blocked,
+            false => Outcome::Progressing,
+        };
+        assert_eq!(progress.outcome, expected, "seed {seed}: {progress:?}");
+    }
+}
+
+#[test]
+fn wave_whose_only_node_is_held_back_does_not_pass() {
+    let mut scenario = with_canary(2);
+    scenario.taint(1, "retired");
+    scenario.store();
+    scenario.now = time(86400);
+    assert_eq!((scenario.replaced(), scenario.outcome()), (vec![], Outcome::Blocked));
+}
+
+#[test]
+fn rejected_deletion_is_retried_as_a_probe_that_takes_no_budget() {
+    let mut scenario = Scenario::new(2, &[(MAX_UNAVAILABLE, "1")]);
+    scenario.reject(0, Call::Delete);
+    assert_eq!(scenario.action(0).step, Step::None);
+    scenario.nodes[0].setbacks[0].retry_is_due = true;
+    assert_eq!((scenario.action(0).step, scenario.replaced()), (Step::Probe(Call::Delete), vec![1]));
+}
+
+#[test]
+fn failed_pulls_halt_a_rollout_only_if_they_show_that_no_node_can_pull() {
+    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(5, &[]) };
+    for (node, outcome) in [(0, Outcome::Progressing), (1, Outcome::Progressing), (2, Outcome::Halted)] {
+        scenario.fail_pull(node);
+        assert_eq!(scenario.outcome(), outcome);
+    }
+
+    scenario.upgrade(3);
+    scenario.verify_all();
+    assert_eq!(scenario.outcome(), Outcome::Progressing);
+    scenario.upgrade(4);
+    scenario.verify_all();
+    assert_eq!(scenario.outcome(), Outcome::Blocked);
+}
+
+#[test]
+fn pull_pod_that_cannot_be_removed_does_not_keep_its_pod_from_being_replaced() {
+    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(1, &[]) };
+    scenario.add_pull_pod(0, ContainerInfo { image_present: true, ..Default::default() });
+    assert_eq!(scenario.action(0).step, Step::DeletePull);
+    scenario.reject(0, Call::DeletePull);
+    assert_eq!(scenario.replaced(), [0]);
 }

@@ -1,11 +1,12 @@
 //! Tracks a rollout through its waves, which are groups of nodes that are upgraded one after another.
 //!
 //! A wave passes once it has a verified pod, its reachable nodes are all upgraded, and it has then stayed healthy for
-//! the soak time. A wave that has passed stays passed until the DaemonSet has a new revision.
+//! the soak time. It does not wait for a node that is held back, for example by an inhibit file. A wave that has passed
+//! stays passed until the DaemonSet has a new revision.
 
 use super::PlanInput;
 use super::node::NodeAssessment;
-use crate::control_plane::upgrade::rollout_state::{WaveProgress, WaveStatus, is_stable};
+use crate::control_plane::upgrade::rollout_state::{WaveProgress, WaveStatus};
 use crate::upgrade_api::policy::Waves;
 
 /// The first wave that has not passed. Its nodes, and those of earlier waves, may be upgraded.
@@ -14,12 +15,13 @@ pub(super) struct ActiveWave {
     pub name: String,
     /// Why it has not passed, as the rest of a sentence about the wave. `None` if no wave follows it.
     pub blocker: Option<String>,
+    pub has_verified_pod: bool,
 }
 
 impl ActiveWave {
     /// The wave that holds no node back.
     fn last() -> Self {
-        Self { index: usize::MAX, name: String::new(), blocker: None }
+        Self { index: usize::MAX, name: String::new(), blocker: None, has_verified_pod: false }
     }
 }
 
@@ -43,10 +45,11 @@ pub(super) fn advance(input: &PlanInput, nodes: &[NodeAssessment]) -> (WaveProgr
             continue;
         }
 
-        let members: Vec<_> = nodes.iter().filter(|node| node.wave == index).collect();
+        let members: Vec<_> = nodes.iter().filter(|node| node.is_in_wave(index)).collect();
         let blocker = update_wave(input, waves, name, &members, status);
         if blocker.is_some() {
-            return (progress, ActiveWave { index, name: name.clone(), blocker });
+            let has_verified_pod = status.has_verified_pod;
+            return (progress, ActiveWave { index, name: name.clone(), blocker, has_verified_pod });
         }
         status.passed = true;
     }
@@ -66,22 +69,21 @@ fn update_wave(
         return Some(format!("has no node; label one {}={name}", waves.label));
     }
 
-    status.has_verified_pod |= members.iter().any(|node| has_verified_pod(node, input));
+    status.has_verified_pod |= members.iter().any(|node| node.has_verified_pod(input));
 
-    let is_failing = |node: &&NodeAssessment| node.failure.is_some() && is_testing_newest(node, input);
-    if members.iter().any(is_failing) {
+    if members.iter().any(|node| node.is_failing_on_newest(input)) {
         status.soaking_since = None;
         return Some("has a failing pod".into());
     }
 
-    let is_unverified = |node: &NodeAssessment| node.in_flight.is_some() && is_testing_newest(node, input);
-    if members.iter().any(|node| node.is_pending || is_unverified(node)) {
+    let is_unverified = |node: &NodeAssessment| node.in_flight.is_some() && node.is_testing_newest(input);
+    if members.iter().any(|node| (node.is_pending && !node.is_held_back()) || is_unverified(node)) {
         return Some("is being upgraded".into());
     }
 
     start_soak_if_verified(input, status);
     let Some(soak_start) = status.soaking_since else {
-        return Some("has no verified pod; its nodes are offline or suspended".into());
+        return Some("has no verified pod; its nodes are offline, suspended or held back".into());
     };
     if input.has_elapsed(soak_start, waves.soak) {
         return None;
@@ -94,17 +96,4 @@ fn start_soak_if_verified(input: &PlanInput, status: &mut WaveStatus) {
     if status.has_verified_pod {
         status.soaking_since.get_or_insert(input.now);
     }
-}
-
-fn has_verified_pod(node: &NodeAssessment, input: &PlanInput) -> bool {
-    let Some(pod) = &node.snapshot.pod else { return false };
-    let runs_newest = !pod.terminating && !node.is_outdated;
-    let upgrade_has_ended = node.in_flight.is_none() && node.reachability.is_node_ready();
-    runs_newest && upgrade_has_ended && is_stable(pod, input.now, input.min_ready)
-}
-
-/// Whether the node's health says anything about the newest revision. That of a node which became unreachable during
-/// the rollout of an earlier revision does not.
-fn is_testing_newest(node: &NodeAssessment, input: &PlanInput) -> bool {
-    !node.is_outdated && node.in_flight.is_none_or(|upgrade| upgrade.revision == input.newest.revision)
 }

@@ -3,13 +3,15 @@
 //! An upgrade ends when its new pod is verified, or when there will be no new pod to verify. The informer cache only
 //! suggests which upgrades to look at. Anything that a stale cache could get wrong is read from the API server.
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
+use tracing::warn;
 
 use super::{Cluster, MAX_CONCURRENT_CALLS, save_rollout_state};
-use crate::control_plane::upgrade::plan::NodeSnapshot;
+use crate::control_plane::upgrade::plan::{Call, NodeSnapshot};
+use crate::control_plane::upgrade::recovery::Rollout;
 use crate::control_plane::upgrade::rollout_state::{InFlightUpgrade, StoredRolloutState};
-use crate::k8s::PodInfo;
+use crate::k8s::{PodInfo, describe_error};
 use crate::timer::{Timer, TimerName};
 
 /// How long a node may be without a pod before the controller checks that the DaemonSet still selects it. The new pod
@@ -28,17 +30,16 @@ enum UpgradeStatus<'a> {
 /// Removes the upgrades that have ended from the rollout state, and records an Event for each verified pod.
 pub async fn complete_upgrades(
     cluster: &impl Cluster,
-    nodes: &[NodeSnapshot],
-    min_ready: SignedDuration,
+    rollout: &Rollout<'_>,
     stored: &mut StoredRolloutState,
 ) -> kube::Result<()> {
     let mut checks = Vec::new();
-    for node in nodes {
+    for node in rollout.nodes {
         if let Some(upgrade) = stored.state.in_flight.get(&node.name) {
-            checks.push(async move { check(cluster, node, upgrade, min_ready).await.map(|status| (node, status)) });
+            checks.push(async move { (node, check_or_keep(cluster, rollout, node, upgrade).await) });
         }
     }
-    let statuses: Vec<_> = stream::iter(checks).buffer_unordered(MAX_CONCURRENT_CALLS).try_collect().await?;
+    let statuses: Vec<_> = stream::iter(checks).buffer_unordered(MAX_CONCURRENT_CALLS).collect().await;
 
     let mut state = stored.state.clone();
     let mut verified_pods = Vec::new();
@@ -57,15 +58,40 @@ pub async fn complete_upgrades(
     Ok(())
 }
 
-async fn check<'a>(
+/// An upgrade that cannot be checked stays in flight.
+async fn check_or_keep<'a>(
     cluster: &impl Cluster,
+    rollout: &Rollout<'_>,
     snapshot: &'a NodeSnapshot,
     upgrade: &InFlightUpgrade,
-    min_ready: SignedDuration,
+) -> UpgradeStatus<'a> {
+    if snapshot.setback(Call::Verify).is_some_and(|setback| setback.is_permanent && !setback.retry_is_due) {
+        return UpgradeStatus::InFlight;
+    }
+
+    let result = check(cluster, rollout, snapshot, upgrade).await;
+    match (&snapshot.pod, result) {
+        (Some(pod), result) => {
+            cluster.note_result(pod, Call::Verify, result.as_ref().err());
+            result.unwrap_or(UpgradeStatus::InFlight)
+        }
+        (None, Ok(status)) => status,
+        (None, Err(error)) => {
+            warn!(node = %snapshot.name, error = describe_error(error), "cannot check an in-flight upgrade");
+            UpgradeStatus::InFlight
+        }
+    }
+}
+
+async fn check<'a>(
+    cluster: &impl Cluster,
+    rollout: &Rollout<'_>,
+    snapshot: &'a NodeSnapshot,
+    upgrade: &InFlightUpgrade,
 ) -> kube::Result<UpgradeStatus<'a>> {
     let Some(node) = &snapshot.node else {
-        let exists = cluster.node_exists(&snapshot.name).await?;
-        return Ok(if exists { UpgradeStatus::InFlight } else { UpgradeStatus::Obsolete });
+        let stays = rollout.remembers(upgrade) || cluster.node_exists(&snapshot.name).await?;
+        return Ok(if stays { UpgradeStatus::InFlight } else { UpgradeStatus::Obsolete });
     };
 
     // The cache is enough for this, because a pod's version never goes back.
@@ -78,7 +104,9 @@ async fn check<'a>(
         return Ok(UpgradeStatus::InFlight);
     }
     match pod {
-        Some(pod) => check_new_pod(cluster, pod, upgrade, min_ready).await,
+        Some(pod) => check_new_pod(cluster, pod, upgrade, rollout.min_ready).await,
+        // A Node that has registered again may not have its labels yet.
+        None if rollout.remembers(upgrade) => Ok(UpgradeStatus::InFlight),
         None => check_missing_pod(cluster, snapshot, upgrade).await,
     }
 }

@@ -4,6 +4,9 @@
 //! leader. The order of these calls is what keeps a rollout within its budget all the same. `replace` starts
 //! in-flight upgrades and `completion` ends them.
 //!
+//! A call about one pod that fails affects only that pod. The protocol reports it with [`Cluster::note_result`], and
+//! goes on with the others.
+//!
 //! Both reach the outside world only through the [`Cluster`] trait. The controller implements it with a Kubernetes
 //! client. The `simulation` tests implement it with an in-memory cluster, and run this same code under thousands of
 //! seeded schedules.
@@ -21,9 +24,9 @@ use tokio::time::Instant;
 
 pub use self::completion::complete_upgrades;
 pub use self::replace::replace_pods;
-use super::plan::Denial;
+use super::plan::{Call, Denial};
 use super::rollout_state::{RolloutState, StoredRolloutState};
-use crate::k8s::{NodeInfo, NodeName, PodInfo, is_lost_race};
+use crate::k8s::{NodeInfo, NodeName, PodInfo};
 use crate::upgrade_api::state::PodUpgradeState;
 
 /// The most API calls that one DaemonSet's reconcile makes at a time, apart from a batch of replacements.
@@ -46,6 +49,12 @@ pub trait Cluster {
 
     /// Takes note of a denial, so that later plans skip the pod until its node approves.
     fn note_denial(&mut self, pod: &PodInfo, denial: Denial);
+
+    /// Takes note of how a call about `pod` ended, so that later plans skip a pod whose calls keep failing.
+    fn note_result(&self, pod: &PodInfo, call: Call, error: Option<&kube::Error>);
+
+    /// Whether a new pod could take the place of `pod`. If not, later plans skip the pod.
+    async fn can_recreate(&self, pod: &PodInfo) -> bool;
 
     /// Whether the DaemonSet still has the template and the policy that the plan was made for.
     async fn daemon_set_is_unchanged(&mut self) -> kube::Result<bool>;
@@ -89,15 +98,7 @@ pub async fn save_rollout_state(
 ) -> kube::Result<()> {
     if next != stored.state {
         let metadata = cluster.swap_rollout_state(stored, &next).await?;
-        *stored = StoredRolloutState { state: next, metadata };
+        *stored = StoredRolloutState { state: next, metadata, damage: None };
     }
     Ok(())
-}
-
-/// Treats a lost race as success, because the other writer's change triggers the next reconcile.
-pub fn ignore_lost_race(result: kube::Result<()>) -> kube::Result<()> {
-    match result {
-        Err(error) if is_lost_race(&error) => Ok(()),
-        other => other,
-    }
 }

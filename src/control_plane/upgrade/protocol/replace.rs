@@ -2,7 +2,7 @@
 //!
 //! The order of the steps is what makes a replacement safe:
 //!
-//! 1. Get the node's approval, which expires after a few seconds.
+//! 1. Check that a new pod could take the old one's place. Get the node's approval, which expires after a few seconds.
 //! 2. Write the phase `Replacing` onto the Pod.
 //! 3. Record the upgrade in the rollout state, by compare-and-swap. This fails if another leader has used the budget.
 //! 4. Read the DaemonSet and the Node again, since the plan was made from caches.
@@ -18,12 +18,13 @@ use futures::future::join_all;
 use kube::api::Preconditions;
 use tokio::time::Instant;
 
-use super::{Cluster, ignore_lost_race, save_rollout_state};
-use crate::control_plane::upgrade::plan::{Denial, PodAction, Step};
+use super::{Cluster, save_rollout_state};
+use crate::control_plane::upgrade::placement;
+use crate::control_plane::upgrade::plan::{Call, Denial, PodAction, Step};
 use crate::control_plane::upgrade::rollout_state::StoredRolloutState;
-use crate::k8s::{PodInfo, Revision, is_lost_race};
-use crate::upgrade_api::Suspension;
+use crate::k8s::PodInfo;
 use crate::upgrade_api::state::PodUpgradeState;
+use crate::upgrade_api::{Suspension, TargetRevision};
 
 /// The most pods that one reconcile replaces. All of them must be deleted before their approvals expire.
 const MAX_BATCH_SIZE: usize = 32;
@@ -42,25 +43,27 @@ struct ApprovedPod {
 enum Preparation<'a> {
     Approved(ApprovedPod),
     Denied(&'a PodInfo, Denial),
+    /// A call failed, or the pod could not be re-created.
+    Skipped,
 }
 
-/// Replaces the first pods among `actions` whose step is [`Step::Replace`], so that they come back with `revision`.
+/// Replaces the first pods among `actions` whose step is [`Step::Replace`], so that they come back with `newest`.
 ///
 /// `stored` must be the rollout state that the plan was made from.
 pub async fn replace_pods(
     cluster: &mut impl Cluster,
     actions: &[PodAction<'_>],
-    revision: &Revision,
+    newest: &TargetRevision,
     stored: &mut StoredRolloutState,
 ) -> kube::Result<()> {
-    let batch = prepare_batch(cluster, actions).await?;
+    let batch = prepare_batch(cluster, actions).await;
     if batch.is_empty() {
         return Ok(());
     }
 
     let mut state = stored.state.clone();
     for approved in &batch {
-        state.start_upgrade(&approved.pod, revision, approved.budget_exempt, cluster.now());
+        state.start_upgrade(&approved.pod, &newest.revision, approved.budget_exempt, cluster.now());
     }
     save_rollout_state(cluster, stored, state).await?;
 
@@ -68,12 +71,15 @@ pub async fn replace_pods(
         return Ok(());
     }
 
-    let deletions: Vec<_> = batch.iter().map(|approved| delete_if_still_safe(cluster, approved, revision)).collect();
-    join_all(deletions).await.into_iter().try_for_each(ignore_lost_race)
+    let deletions: Vec<_> = batch.iter().map(|approved| delete_if_still_safe(cluster, approved, newest)).collect();
+    for (approved, result) in batch.iter().zip(join_all(deletions).await) {
+        cluster.note_result(&approved.pod, Call::Delete, result.as_ref().err());
+    }
+    Ok(())
 }
 
 /// Takes steps 1 and 2 for a batch of pods concurrently, and returns the pods that passed both.
-async fn prepare_batch(cluster: &mut impl Cluster, actions: &[PodAction<'_>]) -> kube::Result<Vec<ApprovedPod>> {
+async fn prepare_batch(cluster: &mut impl Cluster, actions: &[PodAction<'_>]) -> Vec<ApprovedPod> {
     let preparations: Vec<_> = actions
         .iter()
         .filter_map(|action| match action.step {
@@ -87,13 +93,12 @@ async fn prepare_batch(cluster: &mut impl Cluster, actions: &[PodAction<'_>]) ->
     let mut batch = Vec::new();
     for result in results {
         match result {
-            Ok(Preparation::Approved(approved)) => batch.push(approved),
-            Ok(Preparation::Denied(pod, denial)) => cluster.note_denial(pod, denial),
-            Err(error) if is_lost_race(&error) => {}
-            Err(error) => return Err(error),
+            Preparation::Approved(approved) => batch.push(approved),
+            Preparation::Denied(pod, denial) => cluster.note_denial(pod, denial),
+            Preparation::Skipped => {}
         }
     }
-    Ok(batch)
+    batch
 }
 
 async fn prepare<'a>(
@@ -101,15 +106,21 @@ async fn prepare<'a>(
     action: &PodAction<'a>,
     ask_agent: bool,
     budget_exempt: bool,
-) -> kube::Result<Preparation<'a>> {
+) -> Preparation<'a> {
+    if !cluster.can_recreate(action.pod).await {
+        return Preparation::Skipped;
+    }
     let approval_expires = match cluster.request_approval(action.pod, ask_agent).await {
         Ok(expires) => expires,
-        Err(denial) => return Ok(Preparation::Denied(action.pod, denial)),
+        Err(denial) => return Preparation::Denied(action.pod, denial),
     };
 
-    let pod = cluster.write_pod_state(action.pod, &action.state).await?;
+    let written = cluster.write_pod_state(action.pod, &action.state).await;
+    cluster.note_result(action.pod, Call::Update, written.as_ref().err());
+    let Ok(pod) = written else { return Preparation::Skipped };
+
     let initiator = describe_initiator(&action.state);
-    Ok(Preparation::Approved(ApprovedPod { pod, approval_expires, budget_exempt, initiator }))
+    Preparation::Approved(ApprovedPod { pod, approval_expires, budget_exempt, initiator })
 }
 
 fn describe_initiator(state: &PodUpgradeState) -> String {
@@ -121,12 +132,17 @@ fn describe_initiator(state: &PodUpgradeState) -> String {
 }
 
 /// Checks the Node once more, and then takes step 5.
-async fn delete_if_still_safe(cluster: &impl Cluster, approved: &ApprovedPod, revision: &Revision) -> kube::Result<()> {
+async fn delete_if_still_safe(
+    cluster: &impl Cluster,
+    approved: &ApprovedPod,
+    newest: &TargetRevision,
+) -> kube::Result<()> {
     let pod = &approved.pod;
     let node = cluster.get_node(&pod.node).await?;
     let is_suspended = Suspension::find(&node, pod).is_some();
     let approval_has_expired = cluster.monotonic_now() >= approved.approval_expires;
-    if is_suspended || !node.ready || approval_has_expired {
+    let takes_new_pod = node.ready && placement::exclusion(&newest.spec, &node).is_none();
+    if is_suspended || !takes_new_pod || approval_has_expired {
         return Ok(());
     }
 
@@ -135,8 +151,8 @@ async fn delete_if_still_safe(cluster: &impl Cluster, approved: &ApprovedPod, re
     cluster.delete_pod(pod, this_version_only).await?;
 
     let message = format!(
-        "deleted pod {} on node {} to go from revision {} to {revision}, {}",
-        pod.name, pod.node, pod.revision, approved.initiator
+        "deleted pod {} on node {} to go from revision {} to {}, {}",
+        pod.name, pod.node, pod.revision, newest.revision, approved.initiator
     );
     cluster.record_event("UpgradeStarted", &message).await;
     Ok(())

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep};
 
 use super::approval::{self, ApprovalPoller};
 use super::worker::{BUSY_POLL_INTERVAL, Worker};
-use super::{metrics, report};
+use super::{metrics, report, trial};
 use crate::control_plane::upgrade::placement;
-use crate::control_plane::upgrade::plan::Denial;
+use crate::control_plane::upgrade::plan::{Call, Denial};
 use crate::control_plane::upgrade::protocol::Cluster;
 use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::events::Severity;
@@ -31,6 +31,12 @@ impl Worker {
 
     fn pod_api(&self) -> Api<Pod> {
         Api::namespaced(self.context.client.clone(), &self.namespace)
+    }
+
+    /// Makes a dry run of the pod's deletion, to find out whether it would still be rejected.
+    pub(super) async fn probe_deletion(&self, pod: &PodInfo) {
+        let result = self.pod_api().delete(&pod.name, &DeleteParams::default().dry_run()).await;
+        self.note_result(pod, Call::Delete, result.as_ref().err());
     }
 }
 
@@ -51,6 +57,18 @@ impl Cluster for Worker {
         let poller = ApprovalPoller::start(self.context.clone(), pod.clone(), denial, self.trigger.clone());
         self.approval_pollers.insert(pod.uid.clone(), poller);
         self.trigger.notify_one();
+    }
+
+    fn note_result(&self, pod: &PodInfo, call: Call, error: Option<&kube::Error>) {
+        self.setbacks.note_result(pod, call, error);
+    }
+
+    async fn can_recreate(&self, pod: &PodInfo) -> bool {
+        let Some(newest) = &self.newest else { return false };
+        let failure = trial::check(&self.context.client, &self.daemon_set, newest, pod).await.err();
+        let has_passed = failure.is_none();
+        self.setbacks.note(pod, Call::Trial, failure);
+        has_passed
     }
 
     async fn daemon_set_is_unchanged(&mut self) -> kube::Result<bool> {
@@ -76,7 +94,7 @@ impl Cluster for Worker {
     }
 
     async fn daemon_set_selects(&self, node: &NodeName) -> kube::Result<bool> {
-        let node = self.node_api().get(node.as_str()).await?;
+        let node = self.get_node(node).await?;
         let template = self.daemon_set.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
         Ok(template.is_none_or(|template| placement::selects(template, &node)))
     }

@@ -28,6 +28,10 @@ static PODS_BY_PHASE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 static HALTED: LazyLock<IntGaugeVec> =
     LazyLock::new(|| daemon_set_gauge("holdfast_rollout_halted", "1 while the rollout is halted."));
 
+static BLOCKED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    daemon_set_gauge("holdfast_rollout_blocked", "1 while all that is left of the rollout waits for an operator.")
+});
+
 static COMPLETE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     daemon_set_gauge("holdfast_rollout_complete", "1 when every node that is online and not suspended is up to date.")
 });
@@ -77,10 +81,16 @@ impl RolloutGauges {
 
         let labels = [&self.namespace, &self.name];
         let progress = &plan.progress;
-        HALTED.with_label_values(&labels).set((progress.outcome == Outcome::Halted).into());
-        COMPLETE.with_label_values(&labels).set(progress.outcome.is_rolled_out().into());
+        self.set_outcome(progress.outcome);
         BUDGET.with_label_values(&labels).set(progress.budget as i64);
         BUDGET_USED.with_label_values(&labels).set(progress.budget_used as i64);
+    }
+
+    pub fn set_outcome(&self, outcome: Outcome) {
+        let labels = [&self.namespace, &self.name];
+        HALTED.with_label_values(&labels).set((outcome == Outcome::Halted).into());
+        BLOCKED.with_label_values(&labels).set((outcome == Outcome::Blocked).into());
+        COMPLETE.with_label_values(&labels).set(outcome.is_rolled_out().into());
     }
 
     /// Removes the series. It is no error if they were never set.
@@ -88,7 +98,7 @@ impl RolloutGauges {
         for phase in Phase::ALL {
             let _ = PODS_BY_PHASE.remove_label_values(&[&self.namespace, &self.name, &phase.to_string()]);
         }
-        for gauge in [&HALTED, &COMPLETE, &BUDGET, &BUDGET_USED] {
+        for gauge in [&HALTED, &BLOCKED, &COMPLETE, &BUDGET, &BUDGET_USED] {
             let _ = gauge.remove_label_values(&[&self.namespace, &self.name]);
         }
     }

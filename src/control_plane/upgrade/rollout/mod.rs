@@ -10,16 +10,23 @@
 //! | `snapshot` | Gathers the planner's input from the informer cache |
 //! | `cluster` | The API calls that the replacement protocol makes |
 //! | `approval` | Asks a node whether its pod may be replaced now |
-//! | `pulls` | Creates and deletes pull pods, and limits their number |
+//! | `trial` | Checks that a new pod could take an old one's place |
+//! | `pulls`, `pull_slots` | Creates and deletes pull pods; limits their number |
+//! | `setbacks` | Counts the calls that fail, and decides when to retry each |
+//! | `repair` | Loads the rollout state, and replaces one that is damaged |
 //! | `report`, `metrics` | The DaemonSet's `RolledOut` condition, Events and metrics |
 
 mod approval;
 mod cluster;
 mod metrics;
+mod pull_slots;
 mod pulls;
 mod reconcile;
+mod repair;
 mod report;
+mod setbacks;
 mod snapshot;
+mod trial;
 mod worker;
 
 use std::collections::HashMap;
@@ -31,7 +38,7 @@ use kube::{Api, Client};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
-use self::pulls::PullTracker;
+use self::pull_slots::PullTracker;
 pub(super) use self::pulls::delete_pull_pod;
 pub(super) use self::report::publish_report;
 pub use self::report::read_report;

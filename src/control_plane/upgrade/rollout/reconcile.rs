@@ -3,20 +3,25 @@
 //! It takes a snapshot from the informer cache, ends the in-flight upgrades that are over, and calls the planner. If
 //! the plan changes anything, it checks that the DaemonSet is still the one that was planned for, and then writes the
 //! waves' progress, the pods' states and the `RolledOut` condition. Pods are replaced last.
+//!
+//! A call about one pod that fails becomes a setback of that pod. Only an error that concerns the whole DaemonSet ends
+//! the reconcile.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::pulls::{PullStart, delete_pull_pod};
+use super::pulls::{create_pull_pod, delete_pull_pod};
 use super::report::{Report, publish_report, read_report};
 use super::worker::{Requeue, Worker};
-use crate::control_plane::upgrade::plan::{NodeSnapshot, Plan, PodAction, PullStatus, Step};
+use crate::control_plane::upgrade::plan::{Call, NodeSnapshot, Plan, PodAction, PullStatus, Step};
 use crate::control_plane::upgrade::protocol::{self, Cluster, MAX_CONCURRENT_CALLS};
-use crate::control_plane::upgrade::rollout_state::{RolloutError, RolloutState, StoredRolloutState};
+use crate::control_plane::upgrade::recovery::Rollout;
+use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
@@ -28,7 +33,7 @@ const MAX_POD_WRITES_PER_RECONCILE: usize = 256;
 const COMPLETION_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Worker {
-    pub(super) async fn reconcile(&mut self) -> Result<Requeue, RolloutError> {
+    pub(super) async fn reconcile(&mut self) -> kube::Result<Requeue> {
         let client = self.context.client.clone();
         if let Some(cached) = self.context.cache.daemon_set(&self.uid) {
             self.observe_daemon_set(cached);
@@ -43,6 +48,8 @@ impl Worker {
         let generation = self.daemon_set.metadata.generation;
         if self.newest.as_ref().is_none_or(|newest| newest.generation != generation) {
             self.newest = TargetRevision::newest(&client, &self.daemon_set).await?.map(Arc::new);
+            // The change may have removed the cause.
+            self.setbacks.retain(|_| false);
         }
         // Kubernetes' controller has not recorded a revision for this generation yet.
         let Some(newest) = self.newest.clone() else { return Ok(Requeue::Busy) };
@@ -50,11 +57,14 @@ impl Worker {
         // It is put back only on success, because a write that failed leaves the stored state unknown.
         let mut stored = match self.rollout_state.take() {
             Some(stored) => stored,
-            None => StoredRolloutState::read(&client, &self.uid).await?,
+            None => self.load_rollout_state(&newest).await?,
         };
-        let requeue = self.advance_rollout(&policy, &newest, &mut stored).await?;
-        self.rollout_state = Some(stored);
-        Ok(requeue)
+        let result = self.advance_rollout(&policy, &newest, &mut stored).await;
+        match result {
+            Ok(_) => self.rollout_state = Some(stored),
+            Err(_) => self.last_good_state = stored.exists().then_some(stored.state),
+        }
+        result
     }
 
     async fn advance_rollout(
@@ -64,11 +74,12 @@ impl Worker {
         stored: &mut StoredRolloutState,
     ) -> kube::Result<Requeue> {
         let snapshot_started = Instant::now();
-        let mut nodes = self.snapshot_nodes(&stored.state);
+        self.setbacks.retain(|pod| self.context.cache.pod(pod).is_some());
+        let mut nodes = self.snapshot_nodes(stored.state.in_flight.keys());
         self.planning_time = snapshot_started.elapsed();
 
         self.warn_of_unplanned_upgrades(&nodes, &stored.state).await;
-        self.complete_upgrades_if_due(&mut nodes, stored).await?;
+        self.update_in_flight_upgrades(&mut nodes, newest, stored).await?;
 
         let rollout_state = stored.state.clone();
         let terminating_pods = nodes.iter().flat_map(|node| &node.pod).filter(|pod| pod.terminating).count();
@@ -78,20 +89,32 @@ impl Worker {
 
         self.gauges.set(&plan, terminating_pods);
         self.stop_unneeded_approval_pollers(&plan);
-        self.apply(&plan, policy, newest, stored).await
+        let result = self.apply(&plan, policy, newest, stored).await;
+
+        // A slot that stayed reserved would look like a running pull, and delay the real one.
+        for action in plan.actions.iter().filter(|action| action.step == Step::StartPull) {
+            self.context.pulls.release_if_unused(action.pod);
+        }
+        result
     }
 
-    /// Ends the upgrades that are over, and drops the nodes that were in the snapshot only for those.
-    async fn complete_upgrades_if_due(
+    /// Notes deleted Nodes, ends the upgrades that are over, and drops the nodes that were in the snapshot only for those.
+    async fn update_in_flight_upgrades(
         &mut self,
         nodes: &mut Vec<NodeSnapshot>,
+        newest: &TargetRevision,
         stored: &mut StoredRolloutState,
     ) -> kube::Result<()> {
+        let rollout = Rollout { nodes, newest: &newest.revision, min_ready: self.min_ready(), now: Timestamp::now() };
+        let mut state = stored.state.clone();
+        rollout.note_deleted_nodes(&mut state);
+        protocol::save_rollout_state(self, stored, state).await?;
+
         if self.last_completion_check.is_some_and(|checked| checked.elapsed() < COMPLETION_CHECK_INTERVAL) {
             return Ok(());
         }
 
-        protocol::complete_upgrades(self, nodes, self.min_ready(), stored).await?;
+        protocol::complete_upgrades(self, &rollout, stored).await?;
         self.last_completion_check = Some(Instant::now());
         nodes.retain(|node| node.pod.is_some() || stored.state.in_flight.contains_key(&node.name));
         Ok(())
@@ -112,9 +135,10 @@ impl Worker {
         stored: &mut StoredRolloutState,
     ) -> kube::Result<Requeue> {
         let report = Report::new(&self.daemon_set, &plan.progress);
-        let report_has_changed = read_report(&self.daemon_set).as_ref() != Some(&report);
+        // While reconciles fail, the condition keeps saying so.
+        let should_report = !self.is_stalled() && self.is_report_due(&report);
         let pod_changes: Vec<_> = plan.actions.iter().filter(|action| changes_anything(action)).collect();
-        if !report_has_changed && pod_changes.is_empty() && plan.waves == stored.state.waves {
+        if !should_report && pod_changes.is_empty() && plan.waves == stored.state.waves {
             return Ok(requeue_for(plan, &stored.state));
         }
 
@@ -127,59 +151,74 @@ impl Worker {
         let with_waves = RolloutState { waves: plan.waves.clone(), ..stored.state.clone() };
         protocol::save_rollout_state(self, stored, with_waves).await?;
 
-        let pod_results = self.update_pods(&pod_changes, newest).await;
-        if report_has_changed {
-            let written = publish_report(&self.context.client, &self.daemon_set, Some(&report)).await?;
-            self.observe_daemon_set(Arc::new(written));
+        self.update_pods(&pod_changes, newest).await;
+        if should_report {
+            self.report(&report).await;
         }
 
         // The response to that write may have shown a newer DaemonSet.
         let same_generation = self.daemon_set.metadata.generation == newest.generation;
         if same_generation && Policy::of(&self.daemon_set) == *policy {
-            protocol::replace_pods(self, &plan.actions, &newest.revision, stored).await?;
+            protocol::replace_pods(self, &plan.actions, newest, stored).await?;
         }
 
-        // These errors are raised last, so that a pod which cannot be written stops no other pod's upgrade.
-        pod_results.into_iter().try_for_each(protocol::ignore_lost_race)?;
         Ok(if pod_changes.is_empty() { requeue_for(plan, &stored.state) } else { Requeue::Busy })
     }
 
-    /// Carries out every action but the replacements, and returns the result of each.
-    async fn update_pods(&self, actions: &[&PodAction<'_>], newest: &TargetRevision) -> Vec<kube::Result<()>> {
+    /// Carries out every action but the replacements.
+    async fn update_pods(&self, actions: &[&PodAction<'_>], newest: &TargetRevision) {
         let updates: Vec<_> = actions
             .iter()
             .filter(|action| !matches!(action.step, Step::Replace { .. }))
             .take(MAX_POD_WRITES_PER_RECONCILE)
             .map(|action| self.update_pod(action, newest))
             .collect();
-        stream::iter(updates).buffer_unordered(MAX_CONCURRENT_CALLS).collect().await
+        stream::iter(updates).buffer_unordered(MAX_CONCURRENT_CALLS).count().await;
     }
 
-    async fn update_pod(&self, action: &PodAction<'_>, newest: &TargetRevision) -> kube::Result<()> {
-        let client = &self.context.client;
-        if action.step == Step::StartPull {
-            let start = self.context.pulls.start(client, newest, action.pod).await?;
-            if start == PullStart::Rejected {
-                // The next plan shows the rejection on the pod.
-                self.trigger.notify_one();
-                return Ok(());
+    async fn update_pod(&self, action: &PodAction<'_>, newest: &TargetRevision) {
+        let pod = action.pod;
+        if action.step == Step::StartPull && !self.start_pull(action, newest).await {
+            return;
+        }
+
+        if action.node.may_call(Call::Update) {
+            let written = self.write_pod_state(pod, &action.state).await;
+            self.note_result(pod, Call::Update, written.as_ref().err());
+            // The state holds the result of the pull, so it is written before the pull pod is deleted.
+            if written.is_err() && action.node.setback(Call::Update).is_none() {
+                return;
             }
         }
 
-        self.write_pod_state(action.pod, &action.state).await?;
-
-        // The state holds the result of the pull, so it is written before the pull pod is deleted.
-        if action.step == Step::DeletePull
-            && let PullStatus::Exists(pull_pod) = &action.node.pull
-        {
-            delete_pull_pod(client, pull_pod).await?;
+        match (action.step, &action.node.pull) {
+            (Step::DeletePull, PullStatus::Exists(pull_pod)) => {
+                let result = delete_pull_pod(&self.context.client, pull_pod).await;
+                self.note_result(pod, Call::DeletePull, result.as_ref().err());
+            }
+            (Step::Probe(Call::Delete), _) => self.probe_deletion(pod).await,
+            (Step::Probe(Call::Trial), _) => {
+                self.can_recreate(pod).await;
+            }
+            _ => {}
         }
-        Ok(())
+    }
+
+    /// Returns whether the pull pod exists now.
+    async fn start_pull(&self, action: &PodAction<'_>, newest: &TargetRevision) -> bool {
+        let result = create_pull_pod(&self.context.client, newest, action.pod, action.node.node.as_deref()).await;
+        let has_started = result.is_ok();
+        if has_started {
+            self.context.pulls.confirm(action.pod);
+        }
+        self.setbacks.note(action.pod, Call::CreatePull, result.err());
+        has_started
     }
 
     /// Removes all upgrade state from a DaemonSet that is no longer managed, and from its pods.
     async fn clean_up(&mut self) -> kube::Result<()> {
         self.rollout_state = None;
+        self.last_good_state = None;
         self.newest = None;
         self.approval_pollers.clear();
         self.last_seen_revisions.clear();
@@ -193,13 +232,15 @@ impl Worker {
         }
 
         let client = &self.context.client;
+        let mut result = Ok(());
         for pod in pods {
             for pull_pod in self.context.cache.pods_owned_by(&self.namespace, &pod.uid) {
-                delete_pull_pod(client, &pull_pod).await?;
+                result = result.and(delete_pull_pod(client, &pull_pod).await);
             }
-            self.write_pod_state(&pod, &PodUpgradeState::default()).await?;
+            result = result.and(self.write_pod_state(&pod, &PodUpgradeState::default()).await.map(drop));
         }
         StoredRolloutState::delete(client, &self.uid).await?;
+        result?;
 
         // The condition goes last, because it tells a new leader that the clean-up is unfinished.
         let written = publish_report(client, &self.daemon_set, None).await?;
@@ -209,8 +250,12 @@ impl Worker {
 }
 
 fn changes_anything(action: &PodAction) -> bool {
-    let needs_call = matches!(action.step, Step::StartPull | Step::DeletePull | Step::Replace { .. });
-    needs_call || action.state != PodUpgradeState::from_pod(action.pod)
+    let needs_call = matches!(action.step, Step::StartPull | Step::DeletePull | Step::Probe(_) | Step::Replace { .. });
+    let needs_write = match action.node.setback(Call::Update) {
+        Some(setback) => setback.retry_is_due,
+        None => action.state != PodUpgradeState::from_pod(action.pod),
+    };
+    needs_call || needs_write
 }
 
 /// How soon to reconcile again after a plan that changed no pod.
@@ -220,6 +265,6 @@ fn requeue_for(plan: &Plan, rollout_state: &RolloutState) -> Requeue {
         return Requeue::Busy;
     }
 
-    let has_outdated_pod = plan.actions.iter().any(|action| action.state.target.is_some());
-    if has_outdated_pod { Requeue::Waiting } else { Requeue::Idle }
+    let is_unfinished = |action: &PodAction| action.state.target.is_some() || action.obstacle().is_some();
+    if plan.actions.iter().any(is_unfinished) { Requeue::Waiting } else { Requeue::Idle }
 }

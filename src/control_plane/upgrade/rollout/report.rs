@@ -1,7 +1,8 @@
 //! Reports a rollout's progress to users: as the DaemonSet's `RolledOut` condition, and as Events.
 //!
 //! A DaemonSet's conditions have no `observedGeneration`, so the message starts with `generation N: `. The CLI and
-//! Argo CD health checks parse that prefix, so its format is fixed.
+//! Argo CD health checks parse that prefix, so its format is fixed. The rest is written by `plan::progress`, and the
+//! methods of [`Report`] read back the few parts of it that other code needs.
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetCondition};
@@ -10,11 +11,16 @@ use kube::api::Patch;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::control_plane::upgrade::plan::{Outcome, Progress};
+use super::setbacks::Failure;
+use crate::control_plane::upgrade::plan::{Outcome, Progress, UNVERIFIED};
 use crate::k8s::events::{self, Severity};
-use crate::k8s::{PodInfo, patch_params};
+use crate::k8s::{PodInfo, Revision, patch_params};
 use crate::keys::daemon_set::ROLLED_OUT;
+use crate::upgrade_api::Obstacle;
 use crate::upgrade_api::state::PodUpgradeState;
+
+/// How the message starts while the DaemonSet cannot be reconciled.
+const STALLED: &str = "the rollout cannot continue: ";
 
 /// The content of a DaemonSet's `RolledOut` condition.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +36,40 @@ impl Report {
     pub(super) fn new(daemon_set: &DaemonSet, progress: &Progress) -> Self {
         let generation = daemon_set.metadata.generation.unwrap_or_default();
         Self { generation, outcome: progress.outcome, message: progress.message.clone() }
+    }
+
+    /// The report for a rollout that cannot be reconciled at all.
+    pub(super) fn stalled(daemon_set: &DaemonSet, failure: &Failure) -> Self {
+        let generation = daemon_set.metadata.generation.unwrap_or_default();
+        let outcome = if failure.is_permanent { Outcome::Blocked } else { Outcome::Progressing };
+        Self { generation, outcome, message: format!("{STALLED}{}", failure.cause.replace(';', ",")) }
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.message.starts_with(STALLED)
+    }
+
+    /// The first clause of the message, such as `1 of 3 nodes run revision 5d8f, 1 offline`.
+    fn summary(&self) -> &str {
+        self.message.split(';').next().unwrap_or_default()
+    }
+
+    /// The DaemonSet's newest revision.
+    pub fn revision(&self) -> Option<Revision> {
+        let (_, rest) = self.summary().split_once(" nodes run revision ")?;
+        rest.split(',').next().map(Revision::from)
+    }
+
+    pub fn has_upgrades_in_flight(&self) -> bool {
+        self.summary().contains(UNVERIFIED)
+    }
+
+    /// The name of each pod that the message names as held back, with the cause.
+    pub fn held_pods(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.message.split("; ").filter_map(|clause| {
+            let (pod, rest) = clause.strip_prefix("pod ")?.split_once(" on node ")?;
+            Some((pod, rest.split_once(": ")?.1))
+        })
     }
 }
 
@@ -48,7 +88,7 @@ fn find_condition(daemon_set: &DaemonSet) -> Option<&DaemonSetCondition> {
 
 /// Sets the condition, or removes it if `report` is `None`, and returns the resulting DaemonSet.
 ///
-/// It also records an Event if the rollout has just halted or completed.
+/// It also records an Event if the rollout has just halted, become blocked or completed.
 pub async fn publish_report(
     client: &Client,
     daemon_set: &DaemonSet,
@@ -88,16 +128,19 @@ fn render_condition(daemon_set: &DaemonSet, previous: Option<&Report>, report: &
 
 /// The severity and the reason of the Event for a change from one report to the next, if it needs one.
 fn transition_event(previous: &Report, current: &Report) -> Option<(Severity, &'static str)> {
-    let halt_was_reported = previous.outcome == Outcome::Halted && previous.generation == current.generation;
-    if current.outcome == Outcome::Halted && !halt_was_reported {
-        return Some((Severity::Warning, "RolloutHalted"));
+    let is_news = previous.outcome != current.outcome || previous.generation != current.generation;
+    match current.outcome {
+        Outcome::Halted if is_news => return Some((Severity::Warning, "RolloutHalted")),
+        Outcome::Blocked if is_news => return Some((Severity::Warning, "RolloutBlocked")),
+        _ => {}
     }
 
     let has_just_completed = current.outcome.is_rolled_out() && !previous.outcome.is_rolled_out();
     has_just_completed.then_some((Severity::Normal, "RolloutComplete"))
 }
 
-/// Records a Warning on `pod` if its request has just expired, or its image pull has just started to fail.
+/// Records a Warning on `pod` if its request has just expired, its image pull has just started to fail, or its upgrade
+/// has just met another obstacle that needs an operator.
 pub async fn warn_of_state_change(
     client: &Client,
     pod: &PodInfo,
@@ -114,6 +157,11 @@ pub async fn warn_of_state_change(
         && pull_failure(previous).is_none()
     {
         events::record(client, pod.reference(), Severity::Warning, "PullFailed", message).await;
+    } else if let Some(obstacle) = current.obstacle().filter(|obstacle| obstacle.needs_operator())
+        && obstacle != Obstacle::PullFailed
+        && previous.obstacle() != Some(obstacle)
+    {
+        events::record(client, pod.reference(), Severity::Warning, "UpgradeBlocked", &current.message).await;
     }
 }
 

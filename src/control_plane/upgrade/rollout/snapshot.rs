@@ -18,10 +18,10 @@ use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::{Suspension, TargetRevision};
 
 impl Worker {
-    /// Every node that has a pod or an in-flight upgrade, in order of name. [`Self::plan`] adds their pulls.
-    pub(super) fn snapshot_nodes(&self, rollout_state: &RolloutState) -> Vec<NodeSnapshot> {
+    /// Every node that has a pod or is among `others`, in order of name. [`Self::plan`] adds their pulls.
+    pub(super) fn snapshot_nodes<'a>(&self, others: impl Iterator<Item = &'a NodeName>) -> Vec<NodeSnapshot> {
         let mut pod_by_node: BTreeMap<NodeName, Option<Arc<PodInfo>>> =
-            rollout_state.in_flight.keys().map(|node| (node.clone(), None)).collect();
+            others.map(|node| (node.clone(), None)).collect();
 
         // A node can have two pods for a while. One that is not terminating counts first, and then the newer one.
         let rank = |pod: &PodInfo| (!pod.terminating, pod.created);
@@ -40,7 +40,18 @@ impl Worker {
         let agent = self.context.registry.presence(&name);
         let suspension = node.as_ref().zip(pod.as_ref()).and_then(|(node, pod)| Suspension::find(node, pod));
         let denial = pod.as_ref().and_then(|pod| self.approval_pollers.get(&pod.uid)?.denial());
-        NodeSnapshot { name, node, agent, pod, suspension, denial, pull: PullStatus::None, has_other_pull: false }
+        let setbacks = pod.as_ref().map(|pod| self.setbacks.of(&pod.uid)).unwrap_or_default();
+        NodeSnapshot {
+            name,
+            node,
+            agent,
+            pod,
+            suspension,
+            denial,
+            pull: PullStatus::None,
+            has_other_pull: false,
+            setbacks,
+        }
     }
 
     /// Adds the pulls to `nodes`, calls the planner, and reserves the pull slots that the plan uses.
@@ -54,7 +65,7 @@ impl Worker {
         nodes: &'a mut [NodeSnapshot],
     ) -> Plan<'a> {
         let cache = &self.context.cache;
-        let mut slots = self.context.pulls.lock_slots(cache);
+        let mut slots = self.context.pulls.lock_slots(cache, &self.namespace);
         for node in nodes.iter_mut() {
             if let Some(pod) = &node.pod {
                 node.pull = slots.status_for(cache, pod);

@@ -11,17 +11,20 @@ use jiff::SignedDuration;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Resource, ResourceExt};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, debug, info_span, warn};
 
 use super::Context;
 use super::approval::ApprovalPoller;
 use super::metrics::RolloutGauges;
-use crate::control_plane::upgrade::rollout_state::{RolloutError, StoredRolloutState};
+use super::report::{Report, publish_report, read_report};
+use super::setbacks::{Setbacks, Streak};
+use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::events::{self, Severity};
-use crate::k8s::{Backoff, NodeName, ResourceVersion, Revision, Uid};
+use crate::k8s::{Backoff, NodeName, ResourceVersion, Revision, Uid, is_lost_race};
 use crate::timer::{Timer, TimerName};
 use crate::upgrade_api::TargetRevision;
+use crate::upgrade_api::policy::Policy;
 
 pub const BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const WAITING_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::WaitingReconcile, 5);
@@ -68,6 +71,13 @@ pub struct Worker {
     pub(super) newest: Option<Arc<TargetRevision>>,
     /// It is read again after a reconcile has failed.
     pub(super) rollout_state: Option<StoredRolloutState>,
+    /// What the rollout state's ConfigMap held when a reconcile failed, in case the cause is damage to it.
+    pub(super) last_good_state: Option<RolloutState>,
+    pub(super) setbacks: Setbacks,
+    /// The reconciles that have failed as a whole.
+    failed_reconciles: Option<Streak>,
+    /// The writes of the `RolledOut` condition that have failed.
+    failed_reports: Option<Streak>,
     /// One for each pod, by UID, whose node has denied the upgrade.
     pub(super) approval_pollers: HashMap<Uid, ApprovalPoller>,
     /// The revision of each node's pod when it was last seen.
@@ -88,6 +98,10 @@ impl Worker {
             namespace: daemon_set.namespace().unwrap_or_default(),
             newest: None,
             rollout_state: None,
+            last_good_state: None,
+            setbacks: Setbacks::default(),
+            failed_reconciles: None,
+            failed_reports: None,
             approval_pollers: HashMap::new(),
             last_seen_revisions: HashMap::new(),
             trigger: Arc::default(),
@@ -113,15 +127,20 @@ impl Worker {
 
             let started = Instant::now();
             let span = info_span!("reconcile", controller = "rollout", daemon_set = name);
-            let requeue = match self.reconcile().instrument(span).await {
+            let mut requeue = match self.reconcile().instrument(span).await {
                 Ok(requeue) => requeue,
                 Err(error) => {
-                    log_failure(&name, error);
+                    self.handle_failure(&name, &error).await;
                     backoff.sleep().await;
                     continue;
                 }
             };
             backoff.reset();
+            if self.failed_reconciles.take().is_some() {
+                requeue = Requeue::Immediately;
+            } else if self.failed_reports.is_some() && requeue == Requeue::Idle {
+                requeue = Requeue::Waiting;
+            }
 
             sleep(self.pause_after(started.elapsed())).await;
             tokio::select! {
@@ -131,6 +150,57 @@ impl Worker {
                 _ = agents_changed.changed(), if requeue != Requeue::Idle => {}
                 () = self.trigger.notified() => {}
                 () = sleep(requeue.delay()) => {}
+            }
+        }
+    }
+
+    /// Logs the failure of a reconcile, and shows it in the `RolledOut` condition unless it may be a passing one. After
+    /// a rejection it also waits for the time of the retry.
+    async fn handle_failure(&mut self, daemon_set: &str, error: &kube::Error) {
+        if is_lost_race(error) {
+            debug!(daemon_set, %error, "rollout conflicted with another write; retrying");
+            return;
+        }
+        let streak = Streak::extend(self.failed_reconciles.take(), error.into(), Instant::now());
+        warn!(daemon_set, error = streak.latest.cause, "rollout failed; retrying");
+
+        let report = Report::stalled(&self.daemon_set, &streak.latest);
+        if streak.is_worth_reporting() && Policy::of(&self.daemon_set).is_managed() && self.is_report_due(&report) {
+            self.gauges.set_outcome(report.outcome);
+            self.report(&report).await;
+        }
+        if streak.latest.is_permanent {
+            sleep_until(streak.retry_at()).await;
+        }
+        self.failed_reconciles = Some(streak);
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.failed_reconciles.as_ref().is_some_and(Streak::is_worth_reporting)
+    }
+
+    /// Whether the `RolledOut` condition differs from `report`, and may be written now.
+    pub(super) fn is_report_due(&mut self, report: &Report) -> bool {
+        if read_report(&self.daemon_set).as_ref() == Some(report) {
+            self.failed_reports = None;
+            return false;
+        }
+        self.failed_reports.as_ref().is_none_or(|streak| streak.retry_at() <= Instant::now())
+    }
+
+    /// Writes the `RolledOut` condition. It only informs, so the rollout goes on if that fails.
+    pub(super) async fn report(&mut self, report: &Report) {
+        let earlier = self.failed_reports.take();
+        match publish_report(&self.context.client, &self.daemon_set, Some(report)).await {
+            Ok(written) => self.observe_daemon_set(Arc::new(written)),
+            Err(error) => {
+                let streak = Streak::extend(earlier, (&error).into(), Instant::now());
+                warn!(error = streak.latest.cause, "cannot write the RolledOut condition");
+                if streak.latest.is_permanent {
+                    let message = format!("cannot write the RolledOut condition: {}", streak.latest.cause);
+                    self.record_daemon_set_event(Severity::Warning, "ConditionRejected", &message).await;
+                }
+                self.failed_reports = Some(streak);
             }
         }
     }
@@ -157,15 +227,5 @@ impl Worker {
 
     pub(super) async fn record_daemon_set_event(&self, severity: Severity, reason: &str, message: &str) {
         events::record(&self.context.client, self.daemon_set.object_ref(&()), severity, reason, message).await;
-    }
-}
-
-fn log_failure(daemon_set: &str, error: RolloutError) {
-    let is_lost_race = error.is_lost_race();
-    let error = format!("{:#}", anyhow::Error::new(error));
-    if is_lost_race {
-        debug!(daemon_set, error, "rollout conflicted with another write; retrying");
-    } else {
-        warn!(daemon_set, error, "rollout failed; retrying");
     }
 }

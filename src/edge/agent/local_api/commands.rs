@@ -51,7 +51,7 @@ pub async fn handle(
 /// Queues the command for `pod`, and returns that pod's upgrade status afterwards.
 async fn submit(agent: &Agent, pod: &Value, command: UpgradeCommand) -> Result<PodUpgrade, StatusError> {
     let verb = command.verb;
-    let name = command.name.clone();
+    let (namespace, name) = (command.namespace.clone(), command.name.clone());
     let before = local_status(agent, pod, &name)?;
     // A request may be delivered much later, and must not then install a revision that its caller has never seen.
     let pinned_revision = command.revision.as_ref().unwrap_or(&before.status.target_revision).clone();
@@ -79,6 +79,10 @@ async fn submit(agent: &Agent, pod: &Value, command: UpgradeCommand) -> Result<P
 
     let mut queued = local_status(agent, pod, &name)?;
     queued.spec.requested |= verb == Verb::Upgrade;
+    if let Some(cause) = agent.outbox.failure_for(&namespace, &queued.status.daemon_set) {
+        queued.status.message =
+            format!("the request is kept on the node, because the cluster cannot record it yet: {cause}");
+    }
     Ok(queued)
 }
 

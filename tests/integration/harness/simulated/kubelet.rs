@@ -26,8 +26,12 @@ const RESYNC_INTERVAL: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Behaviour {
     Normal,
-    /// Containers of this image run, but never become ready.
+    /// Containers whose image starts with this run, but never become ready.
     UnreadyImage(&'static str),
+    /// Containers of this image are in a crash loop.
+    CrashingImage(&'static str),
+    /// Pull pods fail to pull their images.
+    FailingPulls,
     /// The kubelet sends heartbeats, but no pod status.
     NoPodStatus,
 }
@@ -122,7 +126,9 @@ fn changed_status(pod: &Pod, behaviour: Behaviour) -> Option<Value> {
     // The command of a pull pod does not exist, so its images are pulled but its containers never start.
     let runs = !pod.labels().contains_key("holdfast.dev/pull");
     let is_unready = |container: &Container| match behaviour {
-        Behaviour::UnreadyImage(image) => container.image.as_deref() == Some(image),
+        Behaviour::UnreadyImage(start) | Behaviour::CrashingImage(start) => {
+            container.image.as_ref().unwrap().starts_with(start)
+        }
         _ => false,
     };
     let is_ready = runs && !containers.iter().any(is_unready);
@@ -134,7 +140,11 @@ fn changed_status(pod: &Pod, behaviour: Behaviour) -> Option<Value> {
     }
 
     let now = Time(jiff::Timestamp::now());
+    let crashes = runs && !is_ready && matches!(behaviour, Behaviour::CrashingImage(_));
+    let has_images = runs || behaviour != Behaviour::FailingPulls;
     let state = match runs {
+        _ if crashes => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
+        _ if !has_images => json!({"waiting": {"reason": "ErrImagePull", "message": "no route to the registry"}}),
         true => json!({"running": {"startedAt": pod.metadata.creation_timestamp}}),
         false => json!({"waiting": {"reason": "RunContainerError"}}),
     };
@@ -142,9 +152,9 @@ fn changed_status(pod: &Pod, behaviour: Behaviour) -> Option<Value> {
         json!({
             "name": name,
             "image": image,
-            "imageID": image,
+            "imageID": if has_images { image.as_deref() } else { Some("") },
             "ready": is_ready,
-            "restartCount": 0,
+            "restartCount": i32::from(crashes),
             "state": state,
         })
     };

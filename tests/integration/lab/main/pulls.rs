@@ -72,3 +72,17 @@ fn pull_uses_the_daemon_sets_pull_secret() {
     till.patch_pod_spec(json!({"imagePullSecrets": [{"name": "login"}]}));
     till.wait_for_rollout("Complete: 1 of 1");
 }
+
+#[test]
+fn pull_pod_fits_a_node_on_which_the_namespaces_default_requests_would_not() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let till = DaemonSet::start(&env, json!({STRATEGY: "auto"}));
+    let spec = json!({"limits": [{"type": "Container", "defaultRequest": {"cpu": "1000"}}]});
+    env.apply(&json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "large"}, "spec": spec}));
+
+    let image = push(&env, "box:3", "small");
+    let main = json!({"name": "main", "image": format!("lab.local/{image}"), "resources": {"requests": {"cpu": "1m"}}});
+    till.patch_pod_spec(json!({"containers": [main]}));
+    till.wait_for_image(node, &image);
+}

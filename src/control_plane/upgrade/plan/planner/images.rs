@@ -6,17 +6,17 @@
 use jiff::SignedDuration;
 
 use super::{Candidate, Decision, Planner, WAITING_FOR_BUDGET};
-use crate::control_plane::upgrade::plan::{NodeSnapshot, PullStatus, Step};
+use crate::control_plane::upgrade::plan::{Call, NodeSnapshot, PullStatus, Step};
 use crate::control_plane::upgrade::pull;
-use crate::upgrade_api::Phase;
 use crate::upgrade_api::state::{PullFailure, UpgradeTarget};
+use crate::upgrade_api::{Obstacle, Phase};
 
 /// A kubelet that is short of disk space removes unused images, so an older pull is repeated.
 const PULL_VALID_FOR: SignedDuration = SignedDuration::from_mins(10);
 
 /// A pull that failed, or whose pod could not be created.
 struct FailedPullAttempt {
-    phase: Phase,
+    obstacle: Obstacle,
     message: String,
     retry_is_due: bool,
 }
@@ -27,7 +27,7 @@ impl Planner<'_> {
         let pull_pod = match &node.pull {
             PullStatus::Exists(pull_pod) => pull_pod,
             PullStatus::Starting => return true,
-            PullStatus::None | PullStatus::Rejected { .. } => return false,
+            PullStatus::None => return false,
         };
         let is_for_target = pull_pod.pulls_for.as_ref().is_some_and(|(_, revision)| *revision == target.revision);
         if pull_pod.node != node.name || !is_for_target {
@@ -76,24 +76,28 @@ impl Planner<'_> {
 
         // The failure stays visible while the pull is retried.
         Some(match failed_attempt {
-            Some(attempt) => Decision::new(attempt.phase, attempt.message, decision.step),
+            Some(attempt) => Decision::hold_back(attempt.obstacle, attempt.message, decision.step),
             None => decision,
         })
     }
 
     fn last_failed_attempt(&self, candidate: &Candidate, target: &UpgradeTarget) -> Option<FailedPullAttempt> {
-        if let PullStatus::Rejected { reason, retry_is_due } = &candidate.node.snapshot.pull {
-            let message = reason.clone();
-            return Some(FailedPullAttempt { phase: Phase::Waiting, message, retry_is_due: *retry_is_due });
+        if let Some(setback) = candidate.node.snapshot.setback(Call::CreatePull) {
+            let (obstacle, message) = (setback.obstacle(), setback.message());
+            return Some(FailedPullAttempt { obstacle, message, retry_is_due: setback.retry_is_due });
         }
 
         let failure = target.failure.as_ref()?;
         let retry_is_due = self.input.has_elapsed(failure.at, pull::backoff(failure.count));
-        Some(FailedPullAttempt { phase: Phase::Failed, message: failure.message.clone(), retry_is_due })
+        Some(FailedPullAttempt { obstacle: Obstacle::PullFailed, message: failure.message.clone(), retry_is_due })
     }
 
     /// Starts a pull of `images` if it is due and a slot is free, or says what the pull waits for.
     fn advance_pull(&mut self, candidate: &Candidate, images: &[&str], is_due: bool) -> Decision {
+        if let Some(message) = why_previous_pull_pod_stays(candidate) {
+            return Decision::hold_back(Obstacle::PullRejected, message, candidate.cancel_pull());
+        }
+
         let is_near_front = candidate.skips_queue() || self.prefetch_slots > 0;
         if candidate.is_pulling || is_due {
             self.take_prefetch_slot(candidate);
@@ -117,4 +121,15 @@ impl Planner<'_> {
         self.pull_slots -= 1;
         pulling(Step::StartPull)
     }
+}
+
+/// Why a pull pod that is no longer needed cannot make way for the next, which needs its name.
+fn why_previous_pull_pod_stays(candidate: &Candidate) -> Option<String> {
+    let snapshot = candidate.node.snapshot;
+    let PullStatus::Exists(pull_pod) = &snapshot.pull else { return None };
+
+    if pull_pod.terminating {
+        return Some(format!("the previous pull pod {} is still terminating", pull_pod.name));
+    }
+    Some(snapshot.setback(Call::DeletePull).filter(|_| !candidate.is_pulling)?.message())
 }

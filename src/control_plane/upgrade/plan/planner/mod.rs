@@ -4,12 +4,16 @@
 //!
 //! 1. Its node is not suspended, and either a request or the `auto` strategy wants the upgrade.
 //! 2. The rollout is not paused or halted, and its node is online.
-//! 3. Its wave has been reached, and its maintenance window is open.
-//! 4. Its node has not denied the upgrade.
-//! 5. The new images are on the node (see `images`).
-//! 6. The budget has room.
+//! 3. No call about it keeps failing, and a new pod could start on its node.
+//! 4. Its wave has been reached, and its maintenance window is open.
+//! 5. Its node has not denied the upgrade.
+//! 6. The new images are on the node (see `images`).
+//! 7. The budget has room.
 //!
 //! A request skips the pause, the halt, the waves, the windows and the budget.
+//!
+//! A check that fails for a cause of the pod's own gives the pod an [`Obstacle`]. Such a pod takes no budget, and no
+//! wave waits for it.
 
 mod images;
 
@@ -17,13 +21,14 @@ use jiff::tz::TimeZone;
 
 use super::node::{NodeAssessment, PullStatus};
 use super::waves::ActiveWave;
-use super::{Budget, PlanInput, PodAction, Step};
+use super::{Budget, Call, PlanInput, PodAction, Step};
+use crate::control_plane::upgrade::placement::{self, Exclusion};
 use crate::control_plane::upgrade::reachability::Reachability;
 use crate::k8s::PodInfo;
 use crate::keys;
-use crate::upgrade_api::Phase;
 use crate::upgrade_api::policy::Strategy;
 use crate::upgrade_api::state::{PodUpgradeState, UpgradeRequest};
+use crate::upgrade_api::{Obstacle, Phase};
 
 const WAITING_FOR_BUDGET: &str = "waiting for room within max-unavailable";
 
@@ -37,6 +42,7 @@ pub(super) struct Planner<'a> {
     /// How many more of the pods that queue for the budget may pull their images: those that it has room for now,
     /// and one batch beyond.
     prefetch_slots: usize,
+    revision_is_proven: bool,
 }
 
 /// The pod that is being decided on.
@@ -47,6 +53,9 @@ struct Candidate<'a> {
     request: Option<UpgradeRequest>,
     /// A pull for the newest revision is running.
     is_pulling: bool,
+    /// The pod is broken already, so replacing it costs nothing. That holds only for a proven revision, because the
+    /// old pod might have recovered, and a pod of a bad revision will not.
+    is_budget_exempt: bool,
 }
 
 impl Candidate<'_> {
@@ -62,18 +71,17 @@ impl Candidate<'_> {
         self.node.needs_agent_approval && !self.is_forced()
     }
 
-    fn is_budget_exempt(&self) -> bool {
-        self.node.is_broken && !self.node.uses_budget
-    }
-
     /// Whether it goes ahead however full the budget is: on request, at no cost, or with the share that it has.
     fn skips_queue(&self) -> bool {
         let has_share = self.node.in_flight.is_some() && self.node.uses_budget;
-        self.request.is_some() || self.is_budget_exempt() || has_share
+        self.request.is_some() || self.is_budget_exempt || has_share
     }
 
+    /// Whether it has a pull pod that can be deleted now.
     fn has_pull_pod(&self) -> bool {
-        matches!(self.node.snapshot.pull, PullStatus::Exists(_))
+        let snapshot = self.node.snapshot;
+        let exists = matches!(&snapshot.pull, PullStatus::Exists(pull_pod) if !pull_pod.terminating);
+        exists && snapshot.may_call(Call::DeletePull)
     }
 
     /// The step that deletes the pull pod, if there is one, even while it runs.
@@ -91,38 +99,57 @@ impl Candidate<'_> {
 struct Decision {
     phase: Phase,
     message: String,
+    obstacle: Option<Obstacle>,
     step: Step,
 }
 
 impl Decision {
     fn new(phase: Phase, message: impl Into<String>, step: Step) -> Self {
-        Self { phase, message: message.into(), step }
+        Self { phase, message: message.into(), obstacle: None, step }
     }
 
     fn wait(message: impl Into<String>, step: Step) -> Self {
         Self::new(Phase::Waiting, message, step)
     }
 
+    fn hold_back(obstacle: Obstacle, message: impl Into<String>, step: Step) -> Self {
+        Self { obstacle: Some(obstacle), ..Self::new(obstacle.phase(), message, step) }
+    }
+
     fn apply(self, state: PodUpgradeState) -> (PodUpgradeState, Step) {
-        (state.with_phase(self.phase, self.message), self.step)
+        let state = match self.obstacle {
+            Some(obstacle) => state.with_obstacle(obstacle, self.message),
+            None => state.with_phase(self.phase, self.message),
+        };
+        (state, self.step)
     }
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(input: &'a PlanInput<'a>, active_wave: &'a ActiveWave, budget: Budget) -> Self {
+    pub fn new(
+        input: &'a PlanInput<'a>,
+        active_wave: &'a ActiveWave,
+        budget: Budget,
+        revision_is_proven: bool,
+    ) -> Self {
         let room = budget.limit.saturating_sub(budget.used);
-        Self { input, active_wave, budget, pull_slots: input.pull_slots, prefetch_slots: room + budget.limit }
+        Self {
+            input,
+            active_wave,
+            budget,
+            pull_slots: input.pull_slots,
+            prefetch_slots: room + budget.limit,
+            revision_is_proven,
+        }
     }
 
-    /// Decides on one pod. `state` is its stored state, with the newest revision as its target.
-    pub fn decide<'plan>(
-        &mut self,
-        node: &NodeAssessment<'plan>,
-        pod: &'plan PodInfo,
-        mut state: PodUpgradeState,
-    ) -> PodAction<'plan> {
+    /// Decides on the pod of `node`.
+    pub fn decide<'plan>(&mut self, node: &NodeAssessment<'plan>, pod: &'plan PodInfo) -> PodAction<'plan> {
+        let mut state = node.state.clone();
         let is_pulling = state.target.as_mut().is_some_and(|target| self.observe_pull(node.snapshot, target));
-        let candidate = Candidate { node, pod, request: state.pending_request().cloned(), is_pulling };
+        let is_budget_exempt = node.is_broken && !node.uses_budget && self.revision_is_proven;
+        let candidate =
+            Candidate { node, pod, request: state.pending_request().cloned(), is_pulling, is_budget_exempt };
 
         let (state, step) = self.next_state(&candidate, state);
         PodAction { node: node.snapshot, pod, state, step }
@@ -154,7 +181,7 @@ impl<'a> Planner<'a> {
         self.replace_within_budget(candidate).apply(state)
     }
 
-    /// Checks 2 to 4. Returns what the pod has to wait for before any work starts, if anything.
+    /// Checks 2 to 5. Returns what the pod has to wait for before any work starts, if anything.
     fn check_preconditions(&self, candidate: &Candidate) -> Option<Decision> {
         let node = candidate.node;
         let name = &node.snapshot.name;
@@ -177,15 +204,41 @@ impl<'a> Planner<'a> {
             }
         }
 
+        if let Some(decision) = self.check_placement(candidate).or_else(|| check_setbacks(candidate)) {
+            return Some(decision);
+        }
+
         let follows_schedule = is_automatic && !node.needs_repair;
-        if follows_schedule && let Some(reason) = self.why_not_scheduled_yet(node) {
-            return Some(Decision::wait(reason, candidate.let_pull_finish()));
+        if follows_schedule && let Some(decision) = self.check_schedule(candidate) {
+            return Some(decision);
         }
 
         // An agent's denial no longer applies once the upgrade is forced, and a pull needs no approval.
         let denial = node.snapshot.denial.as_ref()?;
         let applies = denial.by_agent == candidate.asks_agent() && !candidate.is_pull_only();
-        applies.then(|| Decision::wait(&denial.reason, Step::AwaitApproval))
+        applies.then(|| Decision::hold_back(Obstacle::NotApproved, &denial.reason, Step::AwaitApproval))
+    }
+
+    /// Keeps a pod whose node would get no new one.
+    fn check_placement(&self, candidate: &Candidate) -> Option<Decision> {
+        let node = candidate.node.snapshot.node.as_deref().filter(|_| !candidate.is_pull_only())?;
+        let (name, step) = (&node.name, candidate.cancel_pull());
+
+        Some(match placement::exclusion(&self.input.newest.spec, node)? {
+            Exclusion::NotSelected => Decision::wait(
+                format!("the DaemonSet no longer selects node {name}, so Kubernetes removes the pod"),
+                step,
+            ),
+            Exclusion::Tainted(taint) => {
+                let prefix = Call::Trial.failure_prefix();
+                let message = format!("{prefix}the DaemonSet does not tolerate the taint {taint} of node {name}");
+                Decision::hold_back(Obstacle::CannotRecreate, message, step)
+            }
+            Exclusion::Unhealthy(taint) => {
+                let message = format!("node {name} starts no new pod while it has the taint {taint}");
+                Decision::hold_back(Obstacle::NodeUnhealthy, message, step)
+            }
+        })
     }
 
     /// Why `auto` replaces no pod at all, if that is so.
@@ -198,9 +251,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Why the waves or the maintenance windows leave this node for later, if they do.
-    fn why_not_scheduled_yet(&self, node: &NodeAssessment) -> Option<String> {
+    fn check_schedule(&self, candidate: &Candidate) -> Option<Decision> {
+        let (node, step) = (candidate.node, candidate.let_pull_finish());
         if node.wave > self.active_wave.index {
-            return Some(format!("waiting for wave {:?} to pass", self.active_wave.name));
+            return Some(Decision::wait(format!("waiting for wave {:?} to pass", self.active_wave.name), step));
         }
 
         let windows = self.input.policy.windows.as_ref()?;
@@ -208,11 +262,12 @@ impl<'a> Planner<'a> {
         let Ok(zone) = TimeZone::get(zone_name) else {
             let key = keys::node::TIME_ZONE;
             let shortened = format!("{zone_name:.64}");
-            return Some(format!("the node's {key} {shortened:?} is unknown; use a name such as \"Europe/Berlin\""));
+            let message = format!("the node's {key} {shortened:?} is unknown; use a name such as \"Europe/Berlin\"");
+            return Some(Decision::hold_back(Obstacle::UnknownTimeZone, message, step));
         };
 
         let is_open = windows.are_open(self.input.now, &zone);
-        (!is_open).then(|| format!("waiting for a maintenance window, in {zone_name} time"))
+        (!is_open).then(|| Decision::wait(format!("waiting for a maintenance window, in {zone_name} time"), step))
     }
 
     fn take_prefetch_slot(&mut self, candidate: &Candidate) {
@@ -226,7 +281,7 @@ impl<'a> Planner<'a> {
         candidate.skips_queue() || used_by_others < self.budget.limit
     }
 
-    /// Check 6, for a pod whose node has the images.
+    /// Check 7, for a pod whose node has the images.
     fn replace_within_budget(&mut self, candidate: &Candidate) -> Decision {
         let node = candidate.node;
         self.take_prefetch_slot(candidate);
@@ -237,7 +292,7 @@ impl<'a> Planner<'a> {
             return Decision::wait(WAITING_FOR_BUDGET, candidate.cancel_pull());
         }
 
-        let budget_exempt = candidate.is_budget_exempt();
+        let budget_exempt = candidate.is_budget_exempt;
         if !budget_exempt && !node.uses_budget {
             self.budget.used += 1;
         }
@@ -251,4 +306,16 @@ impl<'a> Planner<'a> {
         let step = Step::Replace { ask_agent: candidate.asks_agent(), budget_exempt };
         Decision::new(Phase::Replacing, format!("replacing the pod for {initiator}"), step)
     }
+}
+
+/// Keeps a pod out of the queue until a call that its upgrade needs works again.
+fn check_setbacks(candidate: &Candidate) -> Option<Decision> {
+    let needed: &[Call] =
+        if candidate.is_pull_only() { &[Call::Update] } else { &[Call::Update, Call::Trial, Call::Delete] };
+    let setback = needed.iter().find_map(|call| candidate.node.snapshot.setback(*call))?;
+
+    // An update needs no probe, because the controller writes this decision onto the pod.
+    let probes = setback.retry_is_due && setback.call != Call::Update;
+    let step = if probes { Step::Probe(setback.call) } else { candidate.cancel_pull() };
+    Some(Decision::hold_back(setback.obstacle(), setback.message(), step))
 }

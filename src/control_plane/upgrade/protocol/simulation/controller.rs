@@ -17,8 +17,9 @@ use tokio::time::Instant;
 
 use super::world::World;
 use crate::control_plane::upgrade::plan::fixture::{self, Scenario};
-use crate::control_plane::upgrade::plan::{Denial, NodeSnapshot, Step};
+use crate::control_plane::upgrade::plan::{Call, Denial, NodeSnapshot, Step};
 use crate::control_plane::upgrade::protocol::{Cluster, complete_upgrades, replace_pods};
+use crate::control_plane::upgrade::recovery::Rollout;
 use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::{NodeInfo, NodeName, PodInfo, ResourceVersion, Uid};
 use crate::upgrade_api::Suspension;
@@ -119,7 +120,9 @@ impl SimulatedCluster {
         self.planned_generation = view.newest.generation;
         self.last_recording.set(None);
 
-        complete_upgrades(self, &view.nodes, view.min_ready, stored).await?;
+        let rollout =
+            Rollout { nodes: &view.nodes, newest: &view.newest.revision, min_ready: view.min_ready, now: self.now() };
+        complete_upgrades(self, &rollout, stored).await?;
 
         view.rollout_state = stored.state.clone();
         view.now = self.now();
@@ -130,7 +133,7 @@ impl SimulatedCluster {
 
         let other_actions = plan.actions.iter().filter(|action| !matches!(action.step, Step::Replace { .. }));
         join_all(other_actions.map(|action| self.write_pod_state(action.pod, &action.state))).await;
-        replace_pods(self, &plan.actions, &view.newest.revision, stored).await
+        replace_pods(self, &plan.actions, &view.newest, stored).await
     }
 
     fn read_caches(&self) -> Scenario {
@@ -150,7 +153,11 @@ impl SimulatedCluster {
 
     async fn read_rollout_state(&self) -> kube::Result<StoredRolloutState> {
         self.call(|world| {
-            Ok(StoredRolloutState { state: world.live.rollout_state.clone(), metadata: rollout_state_metadata(world) })
+            Ok(StoredRolloutState {
+                state: world.live.rollout_state.clone(),
+                metadata: rollout_state_metadata(world),
+                damage: None,
+            })
         })
         .await
     }
@@ -215,6 +222,13 @@ impl Cluster for SimulatedCluster {
 
     /// The next reconcile simply asks again.
     fn note_denial(&mut self, _: &PodInfo, _: Denial) {}
+
+    /// The next reconcile simply makes the call again.
+    fn note_result(&self, _: &PodInfo, _: Call, _: Option<&kube::Error>) {}
+
+    async fn can_recreate(&self, _: &PodInfo) -> bool {
+        self.call(|_| Ok(())).await.is_ok()
+    }
 
     async fn daemon_set_is_unchanged(&mut self) -> kube::Result<bool> {
         self.call(|world| Ok(world.live.newest.generation == self.planned_generation)).await

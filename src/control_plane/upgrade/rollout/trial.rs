@@ -1,0 +1,139 @@
+//! Finds out whether a new pod could take an old one's place, before the old one is deleted.
+//!
+//! A running pod proves little, because its namespace and the template may both have changed since it was admitted. So
+//! the controller creates the new pod as a dry run, which passes through all of kube-apiserver's admission: Pod
+//! Security, LimitRanges, quotas, policies and webhooks. It then checks that the node has room for the result.
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
+use kube::api::{ListParams, PostParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::setbacks::Failure;
+use crate::control_plane::upgrade::{capacity, placement};
+use crate::k8s::{NodeInfo, NodeName, PodInfo, Uid};
+use crate::keys;
+use crate::upgrade_api::TargetRevision;
+
+/// The policy `holdfast-server-pods` lets the servers make a dry run of any pod that has this annotation.
+const TRIAL_ANNOTATION: &str = "holdfast.dev/trial";
+
+/// Fails if the pod that `daemon_set` would create in place of `old` could not start.
+pub async fn check(
+    client: &Client,
+    daemon_set: &DaemonSet,
+    newest: &TargetRevision,
+    old: &PodInfo,
+) -> Result<(), Failure> {
+    let pods = Api::<Pod>::namespaced(client.clone(), &old.namespace);
+    let manifest = new_pod(daemon_set, newest, &old.node);
+    let dry_run = PostParams { dry_run: true, ..Default::default() };
+
+    let spec = match pods.create(&dry_run, &manifest).await {
+        Ok(admitted) => admitted.spec.unwrap_or_default(),
+        Err(error) => {
+            let failure = Failure::from(&error);
+            if !failure.is_permanent {
+                return Err(failure);
+            }
+            // The quota is the last step of admission, so such a pod has passed all others.
+            let old_spec = pods.get(&old.name).await.map_err(|error| Failure::from(&error))?.spec.unwrap_or_default();
+            if !capacity::fits_quota_without(&failure.cause, &old_spec) {
+                return Err(failure);
+            }
+            manifest.spec.unwrap_or_default()
+        }
+    };
+
+    // Admission can add a node selector, for the namespace or the RuntimeClass.
+    let needs_node = spec.node_selector != newest.spec.node_selector || !capacity::requests(&spec).is_empty();
+    if !needs_node {
+        return Ok(());
+    }
+    let usage = NodeUsage::read(client, &old.node).await.map_err(|error| Failure::from(&error))?;
+    usage.check_replacement(&old.uid, &spec).map_err(Failure::permanent)
+}
+
+/// The pod as Kubernetes' DaemonSet controller would create it.
+fn new_pod(daemon_set: &DaemonSet, newest: &TargetRevision, node: &NodeName) -> Pod {
+    let mut spec = newest.spec.clone();
+    spec.tolerations = Some(placement::tolerations(&newest.spec));
+    let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+    let node_affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+    node_affinity.required_during_scheduling_ignored_during_execution =
+        serde_json::from_value(json!({"nodeSelectorTerms": [by_name]})).ok();
+
+    let mut pod = Pod { metadata: newest.metadata.clone(), spec: Some(spec), status: None };
+    pod.metadata.generate_name = Some(format!("{}-", daemon_set.name_any()));
+    pod.owner_references_mut().extend(daemon_set.controller_owner_ref(&()));
+    pod.labels_mut().insert(keys::pod::REVISION.into(), newest.revision.to_string());
+    pod.annotations_mut().insert(TRIAL_ANNOTATION.into(), "true".into());
+    pod
+}
+
+/// A node's resources, and the pods that use them.
+pub struct NodeUsage {
+    node: NodeInfo,
+    allocatable: capacity::Amounts,
+    pods: Vec<RunningPod>,
+}
+
+/// It leaves out the status, so that nothing a kubelet writes can make a list unreadable.
+#[derive(Deserialize)]
+struct RunningPod {
+    metadata: Identity,
+    spec: PodSpec,
+}
+
+#[derive(Deserialize)]
+struct Identity {
+    uid: Uid,
+}
+
+#[derive(Deserialize)]
+struct RunningPods {
+    items: Vec<RunningPod>,
+}
+
+impl NodeUsage {
+    pub async fn read(client: &Client, name: &NodeName) -> kube::Result<Self> {
+        let node = Api::<Node>::all(client.clone()).get(name.as_str()).await?;
+        let allocatable = capacity::amounts(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
+
+        // kube-apiserver's cache has an index by node, and etcd does not.
+        let running = format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed");
+        let params = ListParams::default().fields(&running).match_any();
+        let request = kube::core::Request::new(Pod::url_path(&(), None)).list(&params);
+        let pods: RunningPods = client.request(request.map_err(kube::Error::BuildRequest)?).await?;
+        Ok(Self { node: node.into(), allocatable, pods: pods.items })
+    }
+
+    /// Whether the node can run one more pod, with this spec, and keep all that it has.
+    pub fn has_room_for_another(&self, spec: &PodSpec) -> bool {
+        let count = 1000 * (self.pods.len() as i128 + 1);
+        let has_slot = self.allocatable.get("pods").is_none_or(|slots| count <= *slots);
+
+        let without_preemption = PodSpec { preemption_policy: Some("Never".into()), ..spec.clone() };
+        let others: Vec<_> = self.pods.iter().map(|pod| &pod.spec).collect();
+        has_slot
+            && capacity::node_shortage(&self.allocatable, &others, &PodSpec::default(), &without_preemption).is_none()
+    }
+
+    /// Says why the node could not run a pod with this spec in place of the pod `old`.
+    fn check_replacement(&self, old: &Uid, spec: &PodSpec) -> Result<(), String> {
+        let name = &self.node.name;
+        if !placement::matches_node(spec, &self.node) {
+            return Err(format!("node {name} does not match the node selector that admission gives the pod"));
+        }
+
+        let old_pod = self.pods.iter().find(|pod| pod.metadata.uid == *old);
+        let old_spec = old_pod.map(|pod| pod.spec.clone()).unwrap_or_default();
+        let others: Vec<_> = self.pods.iter().filter(|pod| pod.metadata.uid != *old).map(|pod| &pod.spec).collect();
+        match capacity::node_shortage(&self.allocatable, &others, &old_spec, spec) {
+            Some(resource) => Err(format!("node {name} has too little {resource} for it")),
+            None => Ok(()),
+        }
+    }
+}
