@@ -72,3 +72,9 @@ spec:
           annotations:
             summary: Node deletion is halted, because too many machines are reported missing
             description: Check the machine provider's responses, credentials and region.
+        - alert: HoldfastControllerRestarts
+          expr: sum by (task) (increase(holdfast_task_restarts_total[15m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: Holdfast's task {{ $labels.task }} stopped unexpectedly and was restarted
+            description: This is a bug. The server logs show where it happened.

@@ -9,6 +9,7 @@
 //! | `cache`, `notifier` | The informer cache of Nodes, DaemonSets and Pods, and its change notifications |
 //! | `node`, `pod` | [`NodeInfo`] and [`PodInfo`], the parts of those objects that Holdfast reads |
 //! | `node_role` | The definition of an edge node, a cloud node and an unclassified node |
+//! | `node_record` | What Holdfast remembers about a node beyond the life of its Node |
 //! | `toleration` | Toleration matching and eviction delays |
 //! | `leader`, `replicas` | Leader election and replica discovery, both through Leases |
 //! | `events` | Writing Kubernetes Events |
@@ -22,6 +23,7 @@ pub mod events;
 mod ids;
 pub mod leader;
 mod node;
+pub mod node_record;
 mod node_role;
 mod notifier;
 mod pod;

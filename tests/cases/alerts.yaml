@@ -16,6 +16,7 @@ tests:
       - {series: 'holdfast_admission_duration_seconds_bucket{webhook="services",le="+Inf"}', values: 0+9x90}
       - {series: 'holdfast_tunnel_connections_total{result="refused"}', values: 3x90}
       - {series: holdfast_machine_removal_halted, values: 0x90}
+      - {series: 'holdfast_task_restarts_total{task="rollouts"}', values: 1x90}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 90m, exp_samples: []}
   - interval: 1m
@@ -30,6 +31,7 @@ tests:
       - {series: 'holdfast_admission_duration_seconds_bucket{webhook="services",le="+Inf"}', values: 0+9x90}
       - {series: 'holdfast_tunnel_connections_total{result="refused"}', values: 0+1x90}
       - {series: holdfast_machine_removal_halted, values: 1x90}
+      - {series: 'holdfast_task_restarts_total{task="rollouts"}', values: 0+1x90}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 90m
@@ -43,3 +45,4 @@ tests:
           - {labels: '{alertname="HoldfastWebhookIsSlow"}', value: 1}
           - {labels: '{alertname="HoldfastAgentsAreRefused"}', value: 1}
           - {labels: '{alertname="HoldfastMachineRemovalHalted"}', value: 1}
+          - {labels: '{alertname="HoldfastControllerRestarts"}', value: 1}

@@ -4,8 +4,10 @@
 //! |---|---|---|
 //! | [`autonomy`] | the leader | Keeps the pods of an offline edge node from being evicted |
 //! | [`machines`] | the leader | Deletes Nodes whose machine no longer exists |
+//! | [`records`] | the leader | Remembers nodes, and repairs a Node that was deleted and created again |
 //! | [`kubelet_port`] | every replica | Overrides the kubelet port of edge Nodes, so that the gateway can find them |
 
 pub mod autonomy;
 pub mod kubelet_port;
 pub mod machines;
+pub mod records;

@@ -35,7 +35,7 @@ use tracing::info;
 pub use self::options::Options;
 use crate::control_plane::api;
 use crate::control_plane::node::kubelet_port::{self, Claim};
-use crate::control_plane::node::{autonomy, machines};
+use crate::control_plane::node::{autonomy, machines, records};
 use crate::control_plane::nodeport::ReleasedPorts;
 use crate::control_plane::upgrade::{UpgradeService, rollout};
 use crate::k8s::{InformerCache, keep_running, leader, replicas};
@@ -225,6 +225,7 @@ impl Replica {
             keep_running("publish", || publish::run(client.clone(), credentials.clone(), tunnel_addresses.clone())),
             keep_running("rollouts", || rollout::run(client.clone(), cache.clone(), registry.clone(), max_pulls)),
             keep_running("autonomy", || autonomy::run(client.clone(), cache.clone())),
+            keep_running("node-records", || records::run(client, cache)),
             async {
                 let Some(controller) = machine_controller else { return };
                 keep_running("machines", || controller.clone().run(client.clone(), cache.clone())).await;

@@ -1,6 +1,7 @@
-//! The informer cache: each server replica's in-memory copy of the cluster's Nodes, DaemonSets and Pods.
+//! The informer cache: each server replica's in-memory copy of the cluster's Nodes, DaemonSets and Pods, and of the
+//! node records.
 //!
-//! Three watches fill it. Objects are trimmed as they arrive, and every change wakes the tasks that have subscribed to
+//! Four watches fill it. Objects are trimmed as they arrive, and every change wakes the tasks that have subscribed to
 //! the node or DaemonSet that it affects. The cache can lag behind the API server, so code whose safety depends on
 //! fresh data reads from the API server instead.
 
@@ -19,8 +20,9 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 use self::pod_index::PodIndex;
+use super::node_record::{self, NodeRecord, NodeRecords};
 use super::notifier::KeyedNotifier;
-use super::{NodeInfo, NodeName, PodInfo, ResourceVersion, Uid, Update, watch_all};
+use super::{NodeInfo, NodeName, NodeRole, PodInfo, ResourceVersion, Uid, Update, watch_all};
 
 /// Pods are large, and a page is held in memory untrimmed.
 const POD_PAGE_SIZE: u32 = 200;
@@ -29,10 +31,11 @@ const POD_PAGE_SIZE: u32 = 200;
 #[derive(Default)]
 pub struct InformerCache {
     nodes: RwLock<HashMap<NodeName, Arc<NodeInfo>>>,
+    node_records: watch::Sender<NodeRecords>,
     daemon_sets: RwLock<HashMap<Uid, Arc<DaemonSet>>>,
     pods: RwLock<PodIndex>,
     pods_listed: watch::Sender<bool>,
-    /// Fires when any node changes.
+    /// Fires when any node changes, or any node record.
     pub nodes_changed: watch::Sender<()>,
     /// Fires when any DaemonSet changes.
     pub daemon_sets_changed: watch::Sender<()>,
@@ -44,13 +47,14 @@ pub struct InformerCache {
 }
 
 impl InformerCache {
-    /// Starts the watches in `tasks`, and returns once Nodes and DaemonSets have been listed.
+    /// Starts the watches in `tasks`, and returns once all but Pods have been listed.
     ///
     /// Listing Pods takes far longer in a large cluster, and neither the webhooks nor connecting agents should wait for
     /// it. Code that needs pods calls [`Self::wait_for_pod_sync`].
     pub async fn start(tasks: &mut JoinSet<()>, client: &Client) -> Arc<Self> {
         let cache = Arc::new(Self::default());
         let mut nodes_changed = cache.nodes_changed.subscribe();
+        let mut records_changed = cache.node_records.subscribe();
         let mut daemon_sets_changed = cache.daemon_sets_changed.subscribe();
 
         tasks.spawn(cache.clone().watch_nodes(client.clone()));
@@ -59,6 +63,9 @@ impl InformerCache {
 
         // The first update of a watch is always its complete list.
         let _ = tokio::join!(nodes_changed.changed(), daemon_sets_changed.changed());
+        // This starts last, because it also fires `nodes_changed`.
+        tasks.spawn(cache.clone().watch_node_records(client.clone()));
+        let _ = records_changed.changed().await;
         cache
     }
 
@@ -76,6 +83,25 @@ impl InformerCache {
         self.nodes.read().values().cloned().collect()
     }
 
+    /// Every node record, in no particular order.
+    pub fn node_records(&self) -> HashMap<NodeName, Arc<NodeRecord>> {
+        self.node_records.borrow().all()
+    }
+
+    /// Why no pod on `node` may be replaced, if its Node has taken the place of an earlier one of the same name.
+    pub fn upgrade_hold(&self, node: &NodeInfo) -> Option<String> {
+        let record = self.node_records.borrow().get(&node.name)?;
+        let name = &node.name;
+
+        if record.awaits_conversion(node) && self.nodes().iter().any(|node| NodeRole::has_cloud_label(&node.labels)) {
+            return Some(format!(
+                "node {name} was an edge node, and has registered again as an unclassified node; \
+                 run holdfast convert --edge-nodes {name}, or holdfast revoke {name}"
+            ));
+        }
+        record.lost_suspensions(node).map(|_| format!("the suspensions of node {name} are being restored"))
+    }
+
     pub fn daemon_set(&self, uid: &Uid) -> Option<Arc<DaemonSet>> {
         self.daemon_sets.read().get(uid).cloned()
     }
@@ -87,6 +113,11 @@ impl InformerCache {
 
     pub fn pod(&self, uid: &Uid) -> Option<Arc<PodInfo>> {
         self.pods.read().get(uid).cloned()
+    }
+
+    /// Whether the first complete list of pods has arrived.
+    pub fn has_synced_pods(&self) -> bool {
+        *self.pods_listed.borrow()
     }
 
     /// The highest `resourceVersion` of a pod that the cache has seen. A list of pods at this version or a later one
@@ -139,6 +170,14 @@ impl InformerCache {
     async fn watch_nodes(self: Arc<Self>, client: Client) {
         let api = Api::<Node>::all(client);
         watch_all(api, Config::default(), NodeInfo::from, move |update| self.update_nodes(update)).await;
+    }
+
+    async fn watch_node_records(self: Arc<Self>, client: Client) {
+        node_record::watch(client, |update| {
+            self.node_records.send_modify(|records| records.update(update));
+            self.nodes_changed.send_replace(());
+        })
+        .await;
     }
 
     async fn watch_daemon_sets(self: Arc<Self>, client: Client) {

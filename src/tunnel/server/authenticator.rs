@@ -2,17 +2,19 @@
 //!
 //! An agent's node is always derived from its credential, and never from anything that the agent claims. The credential
 //! is either a ServiceAccount token that is bound to a pod of the agent DaemonSet, or a kubelet's client certificate.
-//! A gateway presents a token of its own ServiceAccount.
+//! Either way the Node must exist. A gateway presents a token of its own ServiceAccount.
 //!
 //! Error messages are sent to the client, which logs them.
 
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::PostParams;
 use kube::{Api, Client};
+use serde::Deserialize;
 use tokio::sync::watch;
 
 use crate::k8s::{InformerCache, NodeName, PodInfo, Uid, describe_error};
@@ -31,22 +33,33 @@ pub struct TunnelAuthenticator {
 /// The node that an agent was authenticated for.
 pub(super) struct AgentIdentity {
     pub node: NodeName,
-    /// `None` for a kubelet's certificate, which is valid even before its Node exists.
-    node_uid: Option<Uid>,
+    node_uid: Uid,
+}
+
+/// The part of a service account token's payload that names its pod.
+#[derive(Deserialize)]
+struct UnverifiedClaims {
+    #[serde(rename = "kubernetes.io")]
+    kubernetes: Binding,
+}
+
+#[derive(Deserialize)]
+struct Binding {
+    pod: BoundObject,
+}
+
+#[derive(Deserialize)]
+struct BoundObject {
+    uid: Uid,
 }
 
 impl TunnelAuthenticator {
-    /// Authenticates an agent by its token or, if it has none, by its client certificate.
-    pub(super) async fn authenticate_agent(
-        &self,
-        token: Option<String>,
-        chain: &Chain,
-    ) -> anyhow::Result<AgentIdentity> {
-        match token {
-            Some(token) => self.identity_from_token(token).await,
-            None if chain.is_empty() => bail!("the agent presented neither a token nor a kubelet's certificate"),
-            None => self.identity_from_certificate(chain),
-        }
+    /// The pod that a token claims to be bound to, if there is such a pod. Nothing has verified the claim.
+    pub(super) fn claimed_pod(&self, token: &str) -> Option<Uid> {
+        let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
+        let claims: UnverifiedClaims = serde_json::from_slice(&payload).ok()?;
+        let uid = claims.kubernetes.pod.uid;
+        (!self.cache.has_synced_pods() || self.cache.pod(&uid).is_some()).then_some(uid)
     }
 
     pub(super) async fn authenticate_gateway(&self, token: String) -> anyhow::Result<()> {
@@ -57,31 +70,34 @@ impl TunnelAuthenticator {
     /// Returns when the agent's Node has been deleted, or replaced by another Node of the same name.
     pub(super) async fn until_node_deleted(&self, agent: &AgentIdentity) {
         let mut node_changed = self.cache.node_changed.subscribe(&agent.node);
-        // This stays `None` until the informer cache has the Node, so a Node that has yet to appear is not "deleted".
-        let mut expected_uid = None;
+        // A Node that was read live may not be in the informer cache yet, which does not mean that it was deleted.
+        let mut has_appeared = false;
         loop {
-            let current_uid = self.cache.node(&agent.node).map(|node| node.uid.clone());
-            if expected_uid.is_none() && current_uid.is_some() {
-                expected_uid = agent.node_uid.clone().or(current_uid.clone());
-            }
-            if current_uid != expected_uid {
-                return;
+            match self.cache.node(&agent.node) {
+                Some(node) if node.uid == agent.node_uid => has_appeared = true,
+                None if !has_appeared => {}
+                _ => return,
             }
             let _ = node_changed.changed().await;
         }
     }
 
-    fn identity_from_certificate(&self, chain: &Chain) -> anyhow::Result<AgentIdentity> {
+    /// Authenticates an agent by a kubelet's client certificate.
+    pub(super) fn authenticate_certificate(&self, chain: &Chain) -> anyhow::Result<AgentIdentity> {
+        ensure!(!chain.is_empty(), "the agent presented neither a token nor a kubelet's certificate");
         let roots = self.trust.borrow().client_ca.clone().context("the cluster publishes no client CA")?;
         let subject = roots.verify_client(chain).context("the certificate is not from the cluster's client CA")?;
 
         let Some(node) = subject.kubelet_node() else {
             bail!("the certificate is for {:?}, not for a kubelet", subject.common_name);
         };
-        Ok(AgentIdentity { node: node.into(), node_uid: None })
+        // A certificate cannot be withdrawn, so this is what keeps a deleted or revoked node out.
+        let node = self.cache.node(&node.into()).with_context(|| format!("there is no Node {node}"))?;
+        Ok(AgentIdentity { node: node.name.clone(), node_uid: node.uid.clone() })
     }
 
-    async fn identity_from_token(&self, token: String) -> anyhow::Result<AgentIdentity> {
+    /// Authenticates an agent by a token that is bound to its pod.
+    pub(super) async fn authenticate_token(&self, token: String) -> anyhow::Result<AgentIdentity> {
         let user = self.review_token(token, AGENT).await?;
         let (Some(pod_name), Some(pod_uid)) = (token_claim(&user, "pod-name"), token_claim(&user, "pod-uid")) else {
             bail!("the token is not bound to a pod");
@@ -98,7 +114,7 @@ impl TunnelAuthenticator {
         let is_same_node = token_claim(&user, "node-uid").is_none_or(|uid| uid == node_uid.as_str());
         ensure!(is_same_node, "the token is from an earlier Node named {}; delete the pod {}", pod.node, pod.name);
 
-        Ok(AgentIdentity { node: pod.node.clone(), node_uid: Some(node_uid) })
+        Ok(AgentIdentity { node: pod.node.clone(), node_uid })
     }
 
     /// Finds a pod in the informer cache, or reads it live if the cache has not seen it scheduled yet.

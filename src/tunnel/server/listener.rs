@@ -20,7 +20,6 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use prometheus::{IntCounterVec, register_int_counter_vec};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -29,6 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span, debug, field, info, info_span, warn};
 
 use super::authenticator::{AgentIdentity, TunnelAuthenticator};
+use super::review_queue::ReviewQueue;
 use crate::k8s::NodeName;
 use crate::net::accept;
 use crate::pki::{Chain, Credentials, tls};
@@ -38,14 +38,12 @@ use crate::tunnel::transport::http2::{self, Limits, Opener};
 use crate::tunnel::transport::read_ahead::ReadAhead;
 use crate::tunnel::transport::wire::{self, Greeting, Hello};
 
-/// The time limit for each of these: TLS and the hello, the wait for a TokenReview to start, and sending the greeting.
+/// The time limit for TLS and the hello, and again for sending the greeting.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The time limit for a TokenReview, including the wait for it to start.
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(20);
 /// The limit on concurrent handshakes. Beyond it the oldest is dropped, so idle connections cannot lock agents out.
 const MAX_HANDSHAKES: usize = 2048;
-/// The limit on concurrent TokenReviews, so that a fleet that reconnects at once does not flood the API server.
-const MAX_CONCURRENT_REVIEWS: usize = 32;
-/// The limit on clients that have sent their hello and are not authenticated yet.
-const MAX_PENDING_AUTHENTICATIONS: usize = 2048;
 /// A superseded session still accepts streams for this long, until every gateway has learned of the new one.
 const HANDOVER_PERIOD: Duration = Duration::from_secs(1);
 /// The client chooses its version string, so only this many characters are logged and stored.
@@ -66,8 +64,7 @@ pub struct Listener {
     credentials: Credentials,
     authenticator: TunnelAuthenticator,
     session_handler: SessionHandler,
-    review_permits: Semaphore,
-    pending_permits: Semaphore,
+    review_queue: ReviewQueue,
 }
 
 /// An authenticated client.
@@ -94,14 +91,7 @@ impl Listener {
         authenticator: TunnelAuthenticator,
         session_handler: SessionHandler,
     ) -> Self {
-        Self {
-            registry,
-            credentials,
-            authenticator,
-            session_handler,
-            review_permits: Semaphore::new(MAX_CONCURRENT_REVIEWS),
-            pending_permits: Semaphore::new(MAX_PENDING_AUTHENTICATIONS),
-        }
+        Self { registry, credentials, authenticator, session_handler, review_queue: ReviewQueue::default() }
     }
 
     /// Accepts connections forever. Dropping this future closes all of them.
@@ -151,7 +141,7 @@ impl Listener {
         }
 
         let version: String = hello.version.chars().take(MAX_VERSION_LENGTH).collect();
-        let identity = Box::pin(self.authenticate_and_greet(&mut io, hello).instrument(span.clone())).await;
+        let identity = Box::pin(self.authenticate_and_greet(&mut io, hello, from).instrument(span.clone())).await;
 
         match identity {
             Ok(ClientIdentity::Agent(agent)) => {
@@ -173,10 +163,15 @@ impl Listener {
     }
 
     /// Authenticates a client, counts the result and sends it to the client.
-    async fn authenticate_and_greet(&self, io: &mut Connection, hello: Hello) -> anyhow::Result<ClientIdentity> {
+    async fn authenticate_and_greet(
+        &self,
+        io: &mut Connection,
+        hello: Hello,
+        from: SocketAddr,
+    ) -> anyhow::Result<ClientIdentity> {
         let (_, tls_state) = io.get_ref();
         let chain = tls_state.peer_certificates().unwrap_or_default().to_vec();
-        let identity = self.authenticate(hello, chain).await;
+        let identity = self.authenticate(hello, chain, from).await;
 
         let result_label = if identity.is_ok() { "admitted" } else { "refused" };
         CONNECTIONS.with_label_values(&[result_label]).inc();
@@ -190,7 +185,7 @@ impl Listener {
         identity
     }
 
-    async fn authenticate(&self, hello: Hello, chain: Chain) -> anyhow::Result<ClientIdentity> {
+    async fn authenticate(&self, hello: Hello, chain: Chain, from: SocketAddr) -> anyhow::Result<ClientIdentity> {
         let supported_protocols = 1..=wire::PROTOCOL;
         if !supported_protocols.contains(&hello.protocol) {
             bail!("this server speaks protocol {}, not {}; upgrade it first", wire::PROTOCOL, hello.protocol);
@@ -202,23 +197,26 @@ impl Listener {
             return Ok(ClientIdentity::Peer(PeerKind::Replica));
         }
 
-        let Ok(_pending_permit) = self.pending_permits.try_acquire() else {
-            bail!("the limit of {MAX_PENDING_AUTHENTICATIONS} handshakes is reached");
+        let identity = match hello.token {
+            None => ClientIdentity::Agent(self.authenticator.authenticate_certificate(&chain)?),
+            Some(token) => {
+                let claimed_pod = self.authenticator.claimed_pod(&token);
+                let review = self.review_queue.run(from.ip(), claimed_pod, self.review_token(token, hello.replica));
+                timeout(REVIEW_TIMEOUT, review).await.context("the server is busy")???
+            }
         };
-        let _review_permit =
-            timeout(HANDSHAKE_TIMEOUT, self.review_permits.acquire()).await.context("the server is busy")?;
 
-        match hello.token {
-            Some(token) if hello.replica => {
-                self.authenticator.authenticate_gateway(token).await?;
-                Ok(ClientIdentity::Peer(PeerKind::Gateway))
-            }
-            token => {
-                let agent = self.authenticator.authenticate_agent(token, &chain).await?;
-                ensure!(!self.registry.is_draining(), "this replica is stopping");
-                Ok(ClientIdentity::Agent(agent))
-            }
+        let is_agent = matches!(identity, ClientIdentity::Agent(_));
+        ensure!(!(is_agent && self.registry.is_draining()), "this replica is stopping");
+        Ok(identity)
+    }
+
+    async fn review_token(&self, token: String, is_gateway: bool) -> anyhow::Result<ClientIdentity> {
+        if is_gateway {
+            self.authenticator.authenticate_gateway(token).await?;
+            return Ok(ClientIdentity::Peer(PeerKind::Gateway));
         }
+        Ok(ClientIdentity::Agent(self.authenticator.authenticate_token(token).await?))
     }
 
     /// Registers an agent's session and drives its connection. Returns the reason that the session ended.

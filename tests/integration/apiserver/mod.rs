@@ -21,5 +21,6 @@ mod rollout_safety;
 mod rollouts;
 mod server_account;
 mod server_pods;
+mod stolen_node;
 mod trust;
 mod upgrades;

@@ -30,6 +30,39 @@ fn servers_change_only_their_own_annotations_and_conditions() {
 }
 
 #[test]
+fn servers_read_every_pod_and_write_events_and_what_the_agents_connect_with() {
+    let env = TestEnv::with_nodes(1);
+    let pod = DaemonSet::start(&env, json!({})).pod_name(&env.nodes[0]);
+    Caller::server().get(&env.path("/api/v1", &format!("pods/{pod}"))).is(200, "hunter2");
+
+    let server = Caller::server().dry_run();
+    let event = json!({"metadata": {"name": "any"}, "involvedObject": {"namespace": env.namespace}, "reason": "Any"});
+    server.create(&env.path("/api/v1", "events"), &event).is(201, "Any");
+    let connection = format!("{SYSTEM_API}/configmaps/holdfast-connection");
+    server.patch(&connection, &json!({"data": {"tunnel-address": "elsewhere"}})).is(200, "elsewhere");
+}
+
+#[test]
+fn servers_delete_no_node_that_is_ready_and_set_no_taint_but_their_own() {
+    // Another test may install and remove the permissions that come with a machine provider.
+    let env = TestEnv::with_nodes(1);
+    let (namespace, node) = (&env.namespace, format!("/api/v1/nodes/{}", env.nodes[0]));
+    env.afterwards(format!("kubectl delete clusterrole,clusterrolebinding {namespace}"));
+    env.sh(format!(
+        "kubectl create clusterrole $NS --verb patch,delete --resource nodes --resource-name {}
+        kubectl create clusterrolebinding $NS --clusterrole $NS --user {SERVER_ACCOUNT}",
+        env.nodes[0]
+    ))
+    .ok();
+
+    let server = Caller::server().dry_run();
+    let taint = |key: &str| server.patch(&node, &json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}}));
+    wait_for(|| taint("node.cloudprovider.kubernetes.io/shutdown"), |reply| reply.code == 200);
+    taint("example.com/other").is(403, "of a spec");
+    server.delete(&node).is(403, "may not delete a Node that is ready");
+}
+
+#[test]
 fn servers_change_only_the_ca_bundle_of_their_webhooks_and_api_service() {
     let _env = TestEnv::with_nodes(0);
     let server = Caller::server().dry_run();

@@ -37,10 +37,8 @@ const MAX_WRITE_DELAY: Duration = Duration::from_secs(60);
 
 /// The result of one reconcile of a Node.
 enum Outcome {
-    /// The Node has the right port, or needs no override.
+    /// The Node has the right port, needs no override, or is not in the informer cache.
     Unchanged,
-    /// A kubelet's certificate lets an agent connect before its Node exists.
-    NodeMissing,
     Written,
     /// The write failed with this message.
     Failed(String),
@@ -56,21 +54,16 @@ pub async fn keep_override(client: Client, cache: Arc<InformerCache>, mut claim:
         let port = *claim.borrow_and_update();
         let outcome = reconcile(&client, &cache, &node, port).await;
 
-        let mut warn_once = |error: &str| {
-            if error != last_logged_error {
-                warn!(%node, error, "cannot override the kubelet port; retrying");
-                error.clone_into(&mut last_logged_error);
-            }
-        };
         match &outcome {
-            Outcome::Unchanged => {}
-            Outcome::NodeMissing => warn_once("its Node does not exist yet"),
             Outcome::Written => info!(%node, port, "overrode the kubelet port"),
-            Outcome::Failed(error) => warn_once(error),
+            Outcome::Failed(error) if *error != last_logged_error => {
+                warn!(%node, error, "cannot override the kubelet port; retrying");
+                last_logged_error.clone_from(error);
+            }
+            Outcome::Unchanged | Outcome::Failed(_) => {}
         }
 
-        // A successful write backs off too, in case another writer keeps reverting it. A missing Node needs no polling,
-        // because the informer cache signals when it appears.
+        // A successful write backs off too, in case another writer keeps reverting it.
         if matches!(outcome, Outcome::Written | Outcome::Failed(_)) {
             backoff.sleep().await;
             continue;
@@ -89,8 +82,7 @@ pub async fn keep_override(client: Client, cache: Arc<InformerCache>, mut claim:
 
 /// Writes `tunnel_port` to the Node, if it is an edge node that does not have that port yet.
 async fn reconcile(client: &Client, cache: &InformerCache, name: &NodeName, tunnel_port: Option<u16>) -> Outcome {
-    let Some(port) = tunnel_port else { return Outcome::Unchanged };
-    let Some(node) = cache.node(name) else { return Outcome::NodeMissing };
+    let (Some(port), Some(node)) = (tunnel_port, cache.node(name)) else { return Outcome::Unchanged };
     if node.role.is_cloud() || node.kubelet_port == port {
         return Outcome::Unchanged;
     }

@@ -5,5 +5,6 @@ mod certificates;
 mod install;
 mod offline_requests;
 mod pulls;
+mod recovery;
 mod rollouts;
 mod upgrades;

@@ -51,11 +51,9 @@ fn overridden_port_reaches_the_kubelet_survives_its_updates_and_is_restored() {
     assert!(watch.log().contains("1035") && !watch.log().contains("10250"), "{}", watch.log());
 
     let early = start_agent(&env, &flags_as_node("latecomer"));
-    let complaints = || Server::count_in_logs("its Node does not exist yet");
-    wait_for(complaints, |count| *count > 0);
+    early.wait_for_log("there is no Node latecomer");
     let remove = create_node("latecomer", &[]);
     wait_for_text(|| port("latecomer"), "1035");
-    assert!(complaints() <= 3);
     drop((early, remove));
 
     let dead = node.connected_server();
