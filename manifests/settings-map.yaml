@@ -52,7 +52,8 @@
   helmValue: portRecord
   webhooks: [port-record/webhook.yaml]
 
-# `holdfast convert` sets this, to confine the servers to the nodes that it labelled as cloud nodes.
+# Confines the servers to the nodes that `holdfast convert` labelled as cloud nodes. `convert` sets it, and so does
+# `install` in a cluster that has such nodes.
 - key: pinned
   helmValue: pinned
   patches:

@@ -33,7 +33,7 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
 /// A module or an item, as its path from the crate's root.
 type ItemPath = Vec<String>;
 
-fn source_files(directory: &Path) -> Vec<PathBuf> {
+pub fn source_files(directory: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for entry in std::fs::read_dir(directory).unwrap() {
         let path = entry.unwrap().path();

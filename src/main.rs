@@ -28,6 +28,8 @@ mod layers;
 mod net;
 mod parse;
 mod pki;
+#[cfg(test)]
+mod security_page;
 mod timer;
 mod tunnel;
 mod upgrade_api;

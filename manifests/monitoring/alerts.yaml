@@ -37,13 +37,20 @@ spec:
           annotations:
             summary: The rollout of {{ $labels.namespace }}/{{ $labels.daemonset }} is halted
             description: Run holdfast rollout status to see why. Then roll out a fixed revision, or undo the rollout.
+        - alert: HoldfastRolloutBlocked
+          expr: max by (namespace, daemonset) (holdfast_rollout_blocked) == 1
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: The rollout of {{ $labels.namespace }}/{{ $labels.daemonset }} cannot finish on some nodes
+            description: Run holdfast rollout status to see the pods and the cause.
         - alert: HoldfastPullsFail
           expr: max by (namespace, daemonset) (holdfast_upgrade_pods{phase="Failed"}) > 0
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: Nodes cannot pull the images of {{ $labels.namespace }}/{{ $labels.daemonset }}
-            description: The old pods keep running. Run holdfast status to see the registry's error.
+            summary: Upgrades of {{ $labels.namespace }}/{{ $labels.daemonset }} fail, most often on an image pull
+            description: The old pods keep running. Run holdfast status to see the error.
         - alert: HoldfastApiFails
           expr: sum(rate(holdfast_api_requests_total{code=~"5.."}[5m])) / sum(rate(holdfast_api_requests_total[5m])) > 0.1
           for: 15m

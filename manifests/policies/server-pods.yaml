@@ -81,11 +81,13 @@ spec:
       message: a pull pod must have a controller, and no annotation that instructs the kubelet, the runtime or a CNI plugin
       reason: Forbidden
     # The servers cannot change a pod's owners or labels. They do write the condition, so that only guards against a mistake.
+    # An agent's pod needs none, since it is also replaced when its Node has been created again.
     - expression: >-
         !variables.deletes || variables.isPullPod || (
           variables.owners.exists(o, o.apiVersion == 'apps/v1' && o.kind == 'DaemonSet' && o.?controller.orValue(false)) &&
           'controller-revision-hash' in variables.labels &&
-          variables.pod.status.?conditions.orValue([]).exists(c, c.type == 'PodNeedUpgrade' && c.status == 'True'))
+          (request.namespace == 'holdfast-system' ||
+            variables.pod.status.?conditions.orValue([]).exists(c, c.type == 'PodNeedUpgrade' && c.status == 'True')))
       message: Holdfast may delete only its pull pods and a DaemonSet's outdated pods
       reason: Forbidden
     # Kubernetes itself sets no grace period for a pod that is not running.

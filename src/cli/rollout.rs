@@ -25,11 +25,11 @@ Examples:
   holdfast rollout status till
   holdfast rollout status daemonset/till --all-nodes --timeout 1h
 
-Exit codes: 0 the rollout is complete, 1 it halted or the command failed, 3 it is still unfinished.";
+Exit codes: 0 the rollout is complete, 1 it is halted or blocked or the command failed, 3 it is still unfinished.";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Wait until every online node is upgraded, or the rollout halts
+    /// Wait until every online node is upgraded, or the rollout is halted or blocked
     #[command(after_help = STATUS_EXAMPLES)]
     Status(StatusOptions),
 }
@@ -101,7 +101,7 @@ async fn follow(api: Api<DaemonSet>, name: &str, options: &StatusOptions) -> any
         match report.map(|report| report.outcome) {
             Some(Outcome::Complete) => return Ok(ExitCode::SUCCESS),
             Some(Outcome::CompleteWhereReachable) if !options.all_nodes => return Ok(ExitCode::SUCCESS),
-            Some(Outcome::Halted) => return Ok(ExitCode::FAILURE),
+            Some(Outcome::Halted | Outcome::Blocked) => return Ok(ExitCode::FAILURE),
             _ if !options.watch => return Ok(ExitCode::from(TIMED_OUT)),
             _ => watched.changed().await?,
         }

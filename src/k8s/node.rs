@@ -1,8 +1,8 @@
 //! The parts of a Node that Holdfast reads.
 //!
 //! The informer cache keeps a [`NodeInfo`] in place of each Node, which saves memory and makes heartbeats compare as
-//! unchanged. A node's own kubelet can write every field except `uid`, `created` and `role`, so the others are
-//! untrusted input.
+//! unchanged. A node's own kubelet can write most of the fields, and before Kubernetes 1.30 all but `uid` and
+//! `created`, so they are untrusted input.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -55,7 +55,7 @@ pub struct PodUpgradeStatus {
     /// Why the upgrade is in this phase.
     pub message: String,
     /// Set while something holds back this pod alone: UpdateRejected, DeletionRejected, PullFailed, CannotRecreate,
-    /// UnknownTimeZone, PullRejected, ApiError, NodeUnhealthy or NotApproved.
+    /// UnknownTimeZone, PullRejected, ApiError, NodeUnhealthy, NodeRecreated or NotApproved.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
     /// The node that the pod runs on.

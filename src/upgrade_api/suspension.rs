@@ -32,7 +32,7 @@ impl Suspension {
 
     /// A phrase such as `suspended by ann at 2026-06-01T12:00:00Z`.
     pub fn message(&self) -> String {
-        // The name is truncated, because the node's kubelet can write the annotation.
+        // The name is truncated, because before Kubernetes 1.30 the node's kubelet can write the annotation.
         format!("suspended by {:.200} at {:.0}", self.by, self.at)
     }
 

@@ -10,6 +10,7 @@ tests:
       - {series: 'holdfast_leader{pod="b"}', values: 0x90}
       - {series: 'holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 2592000x90}
       - {series: 'holdfast_rollout_halted{namespace="shop",daemonset="till"}', values: 0x84 1x5}
+      - {series: 'holdfast_rollout_blocked{namespace="shop",daemonset="till"}', values: 0x70 1x19}
       - {series: 'holdfast_upgrade_pods{namespace="shop",daemonset="till",phase="Waiting"}', values: 9x90}
       - {series: 'holdfast_api_requests_total{code="404"}', values: 0+9x90}
       - {series: 'holdfast_admission_duration_seconds_bucket{webhook="services",le="0.0016"}', values: 0+9x90}
@@ -25,6 +26,7 @@ tests:
       - {series: holdfast_leader, values: 0x90}
       - {series: 'holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 86400x90}
       - {series: 'holdfast_rollout_halted{namespace="shop",daemonset="till"}', values: 1x90}
+      - {series: 'holdfast_rollout_blocked{namespace="shop",daemonset="kiosk"}', values: 1x90}
       - {series: 'holdfast_upgrade_pods{namespace="shop",daemonset="till",phase="Failed"}', values: 1x90}
       - {series: 'holdfast_api_requests_total{code="503"}', values: 0+9x90}
       - {series: 'holdfast_admission_duration_seconds_bucket{webhook="services",le="1.6384"}', values: 0x90}
@@ -40,6 +42,7 @@ tests:
           - {labels: '{alertname="HoldfastHasNoLeader"}', value: 1}
           - {labels: '{alertname="HoldfastCertificateExpires"}', value: 1}
           - {labels: '{alertname="HoldfastRolloutHalted"}', value: 1}
+          - {labels: '{alertname="HoldfastRolloutBlocked"}', value: 1}
           - {labels: '{alertname="HoldfastPullsFail"}', value: 1}
           - {labels: '{alertname="HoldfastApiFails"}', value: 1}
           - {labels: '{alertname="HoldfastWebhookIsSlow"}', value: 1}

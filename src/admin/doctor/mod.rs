@@ -46,7 +46,7 @@ pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
         ("policies", installation::POLICIES_OK, installation::check_policies(cluster).await),
         ("roles", roles::describe(cluster), Ok(roles::check(cluster))),
         ("sessions", "every edge node that is ready has an agent connected", nodes::check_sessions(cluster)),
-        ("clocks", "the nodes' clocks are correct", node_health::check_clocks(cluster).await),
+        ("clocks", "the nodes' clocks are correct", node_health::check_clocks(cluster)),
         ("disks", "no connected edge node fails to write to its disk", node_health::check_disks(cluster)),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),

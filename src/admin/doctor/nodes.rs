@@ -41,6 +41,10 @@ fn session_remediation(cluster: &Snapshot, node: &str) -> String {
         );
     }
 
+    if cluster.wrong_clocks().is_ok_and(|clocks| clocks.contains_key(node)) {
+        return format!("set the clock of {node}, which is wrong");
+    }
+
     let addresses = cluster.tunnel_addresses();
     format!("let the node reach {addresses}, or set another address with holdfast install --tunnel-address")
 }

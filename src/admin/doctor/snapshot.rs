@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::anyhow;
+use jiff::SignedDuration;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, PodSpec};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use crate::k8s::{NodeInfo, describe_any};
+use super::node_health;
+use crate::k8s::{NodeInfo, describe_any, describe_error};
 use crate::keys::{self, entry, label, object};
 use crate::tunnel::registry::Session;
 
@@ -25,6 +27,7 @@ pub struct Snapshot {
     connection: BTreeMap<String, String>,
     /// The agents' sessions, or the reason why the aggregated API did not return them.
     sessions: Result<Vec<Session>, String>,
+    wrong_clocks: Result<BTreeMap<String, SignedDuration>, String>,
 }
 
 impl Snapshot {
@@ -45,6 +48,7 @@ impl Snapshot {
             settings: settings.map(|config_map| config_map.data.unwrap_or_default()),
             connection: connection.and_then(|config_map| config_map.data).unwrap_or_default(),
             sessions,
+            wrong_clocks: node_health::wrong_clocks(client).await.map_err(describe_error),
         })
     }
 
@@ -69,6 +73,11 @@ impl Snapshot {
     /// The error omits the cause, because the `api` check reports it once for all checks.
     pub fn sessions(&self) -> anyhow::Result<&[Session]> {
         self.sessions.as_deref().map_err(|_| anyhow!("the servers do not answer"))
+    }
+
+    /// How far each wrong clock is ahead, by the name of its node.
+    pub fn wrong_clocks(&self) -> anyhow::Result<&BTreeMap<String, SignedDuration>> {
+        self.wrong_clocks.as_ref().map_err(|cause| anyhow!("{cause}"))
     }
 
     /// Why the aggregated API did not answer, if it did not.

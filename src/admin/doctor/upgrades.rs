@@ -132,6 +132,7 @@ fn remediation(obstacle: Obstacle) -> &'static str {
         Obstacle::PullRejected => "make room for one more pod, or change the policy or webhook that rejects it",
         Obstacle::ApiError => "check kube-apiserver and the webhooks that it calls for pods",
         Obstacle::NodeUnhealthy => "look at the node's conditions with kubectl describe node",
+        Obstacle::NodeRecreated => "convert the node again, or revoke it",
         Obstacle::NotApproved => "wait for the node, or override it with holdfast upgrade --force",
     }
 }

@@ -13,6 +13,7 @@ pub mod key {
     pub const TLS_SECRET: &str = "tls-secret";
     pub const ALLOW_PORTS: &str = "allow-ports";
     pub const NODE_PORT_MEMORY: &str = "node-port-memory";
+    pub const SERVER_MEMORY_LIMIT: &str = "server-memory-limit";
     pub const PINNED: &str = "pinned";
     pub const MACHINE_PROVIDER: &str = "machine-provider";
     pub const MACHINE_ID_PREFIX: &str = "machine-id-prefix";
@@ -46,6 +47,9 @@ pub struct Choices {
     /// How long a deleted Service can get its NodePorts back; 0 turns this off [default: 10m]
     #[arg(long, value_name = "DURATION")]
     pub node_port_memory: Option<String>,
+    /// The memory limit of each server, such as 1Gi [default: 512Mi]
+    #[arg(long, value_name = "SIZE")]
+    pub server_memory_limit: Option<String>,
     /// The only nodes that the servers may run on [default: the cloud nodes]
     #[arg(long, value_name = "NAMES")]
     pub server_nodes: Option<String>,
@@ -80,6 +84,7 @@ impl Choices {
             (key::EXTERNAL, self.external.as_deref()),
             (key::ALLOW_PORTS, self.allow_ports.as_deref()),
             (key::NODE_PORT_MEMORY, self.node_port_memory.as_deref()),
+            (key::SERVER_MEMORY_LIMIT, self.server_memory_limit.as_deref()),
             (key::KUBELET_PORT_OVERRIDE, self.port_record.as_deref()),
             (key::SERVER_NODES, server_nodes),
             (key::PINNED, pinned),

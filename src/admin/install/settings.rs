@@ -149,15 +149,6 @@ impl Settings {
         Self::merge(cluster, choices)
     }
 
-    /// Returns the settings of the current installation, or `None` if the cluster has no usable one.
-    pub async fn installed(client: &Client) -> Result<Option<Self>, SettingsError> {
-        match Self::resolve(Some(client), &Choices::default()).await {
-            Ok(settings) => Ok(Some(settings)),
-            Err(error @ SettingsError::Unreadable(_)) => Err(error),
-            Err(_) => Ok(None),
-        }
-    }
-
     pub fn merge(cluster: ClusterState, choices: &Choices) -> Result<Self, SettingsError> {
         if let (Some(tunnel_address), None) = (cluster.unrecovered_tunnel_address, &choices.tunnel_address) {
             return Err(SettingsError::Lost { tunnel_address });
@@ -193,6 +184,7 @@ impl Settings {
         if let Some(text) = get(key::NODE_PORT_MEMORY) {
             parse::parse_duration(text).map_err(|cause| invalid(format!("--node-port-memory: {cause}")))?;
         }
+        let server_memory_limit = get(key::SERVER_MEMORY_LIMIT).map(memory_limit).transpose()?;
         let kubelet_port_override = boolean(&stored, key::KUBELET_PORT_OVERRIDE)?.unwrap_or(false);
 
         let server_nodes: Vec<_> = parse::split_list(get(key::SERVER_NODES).unwrap_or_default()).collect();
@@ -211,6 +203,7 @@ impl Settings {
             (key::REPLICAS, choices.replicas.or(cluster.replicas).map(Value::from)),
             (key::KUBELET_PORT_OVERRIDE, kubelet_port_override.then(|| json!("true"))),
             (key::SERVER_NODES, (!server_nodes.is_empty()).then(|| json!(server_nodes.join(",")))),
+            (key::SERVER_MEMORY_LIMIT, server_memory_limit.map(Value::from)),
             (key::MACHINE_DRY_RUN, machine_dry_run.map(|dry_run| json!(dry_run.to_string()))),
         ];
         for (key, value) in normalized {
@@ -242,6 +235,21 @@ fn boolean(stored: &BTreeMap<String, String>, key: &str) -> Result<Option<bool>,
     parse::parse_boolean(text).map(Some).ok_or_else(|| invalid(format!("--{key} must be true or false")))
 }
 
+/// Returns the size as Kubernetes spells it.
+fn memory_limit(text: &str) -> Result<String, SettingsError> {
+    /// The budget for requests alone is 96 MiB.
+    const MIN_MEBIBYTES: u64 = 256;
+
+    let lower_case = text.to_ascii_lowercase();
+    let with_unit = |(unit, factor): (&str, u64)| {
+        let number: u32 = lower_case.trim_end_matches('b').strip_suffix(&unit.to_lowercase())?.trim().parse().ok()?;
+        (u64::from(number) * factor >= MIN_MEBIBYTES).then(|| format!("{number}{unit}"))
+    };
+    [("Mi", 1), ("Gi", 1024)].into_iter().find_map(with_unit).ok_or_else(|| {
+        invalid(format!("--server-memory-limit must be a whole number of Mi or Gi, and at least {MIN_MEBIBYTES}Mi"))
+    })
+}
+
 fn validate_allowed_ports(text: &str) -> Result<(), SettingsError> {
     let ports = parse::parse_ports(text).map_err(|cause| invalid(format!("--allow-ports: {cause}")))?;
 
@@ -256,37 +264,15 @@ fn validate_allowed_ports(text: &str) -> Result<(), SettingsError> {
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
-
-    use kube::client::Body;
-
     use super::*;
 
-    /// A cluster that reports its version, and answers every other request with this error.
-    fn cluster_that_answers(code: u16, reason: &'static str) -> Client {
-        let respond = move |request: http::Request<Body>| async move {
-            let (code, body) = if request.uri().path() == "/version" {
-                (200, json!({"major": "1", "minor": "34"}))
-            } else if request.uri().path() == "/api/v1/nodes" {
-                (200, json!({"metadata": {}, "items": []}))
-            } else {
-                (
-                    code,
-                    json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason}),
-                )
-            };
-            let response = http::Response::builder().status(code).body(Body::from(body.to_string().into_bytes()));
-            Ok::<_, Infallible>(response.unwrap())
-        };
-        Client::new(tower::service_fn(respond), "default")
-    }
-
-    #[tokio::test]
-    async fn failed_read_is_not_mistaken_for_a_missing_installation() {
-        let empty = Settings::installed(&cluster_that_answers(404, "NotFound")).await;
-        assert!(matches!(empty, Ok(None)));
-
-        let failing = Settings::installed(&cluster_that_answers(500, "InternalError")).await;
-        assert!(matches!(failing, Err(SettingsError::Unreadable(_))));
+    #[test]
+    fn memory_limit_is_read_as_typed_and_must_have_a_unit_and_be_large_enough() {
+        for (text, expected) in [("256Mi", "256Mi"), ("1 GiB", "1Gi"), ("2gi", "2Gi")] {
+            assert_eq!(memory_limit(text).unwrap(), expected);
+        }
+        for text in ["255Mi", "512", "512m", "5 12Mi", "1.5Gi", "-1Gi", "Gi"] {
+            assert!(memory_limit(text).unwrap_err().to_string().contains("at least 256Mi"), "{text}");
+        }
     }
 }

@@ -108,11 +108,7 @@ impl RenderedPod {
         let controller = owners.iter().find(|owner| owner.controller == Some(true)).cloned();
         let metadata =
             ObjectMeta { namespace, owner_references: Some(Vec::from_iter(controller)), ..Default::default() };
-        Ok(Self {
-            json,
-            ownership: Pod { metadata, ..Default::default() },
-            has_owner: !owners.is_empty(),
-        })
+        Ok(Self { json, ownership: Pod { metadata, ..Default::default() }, has_owner: !owners.is_empty() })
     }
 }
 

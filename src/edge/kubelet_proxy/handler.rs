@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
+use futures::TryFutureExt;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, HOST};
 use http::request::Parts;
 use http::uri::InvalidUri;
@@ -26,6 +27,7 @@ use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
 use super::upstream::{ClientIdentity, Upstream};
 use crate::edge::store::{Origin, Store, disk};
+use crate::k8s::sanitize;
 
 /// More than kube-apiserver accepts in a request, or stores for one object.
 pub const MAX_OBJECT_SIZE: usize = 8 << 20;
@@ -59,8 +61,8 @@ impl Proxy {
         let send = self.upstream.send(identity, request);
         let forwarded = match &info {
             None => send.await,
-            Some(info) if info.verb == Verb::Watch => self.forward_watch(info, send).await,
-            Some(info) => self.forward_read(info, send).await,
+            Some(info) if info.verb == Verb::Watch => self.forward_watch(info, send.map_ok(sanitized)).await,
+            Some(info) => self.forward_read(info, send.map_ok(sanitized)).await,
         };
 
         let (source, response) = match forwarded {
@@ -165,6 +167,11 @@ fn upstream_request(
         head.headers.remove(ACCEPT_ENCODING);
     }
     Ok(Request::from_parts(head, Full::new(body)))
+}
+
+/// One tenant's object could otherwise make a whole list unreadable in JSON, for the store and for the kubelet.
+fn sanitized(response: Response<Body>) -> Response<Body> {
+    sanitize::response(response).map(BodyExt::boxed_unsync)
 }
 
 /// The response when nothing can answer. It is never a 404 or an empty list, because the kubelet would act on those.

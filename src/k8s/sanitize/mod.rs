@@ -80,8 +80,8 @@ struct OpenString {
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Container {
     Metadata,
-    /// An annotation is text, even if its key and value look like those of a time.
-    Annotations,
+    /// A map of users' text, in which a key and its value may look like those of a time.
+    Text,
     #[default]
     Other,
 }
@@ -122,7 +122,9 @@ impl Sanitizer {
                         self.dropped_depth = 1;
                     }
                     b"metadata" => self.innermost = Container::Metadata,
-                    b"annotations" => self.innermost = Container::Annotations,
+                    b"annotations" | b"data" | b"volumeAttributes" | b"options" | b"parameters" => {
+                        self.innermost = Container::Text
+                    }
                     _ => {}
                 }
                 self.after_colon = false;
@@ -170,7 +172,7 @@ impl Sanitizer {
             return;
         }
 
-        let is_time = self.innermost != Container::Annotations && is_time_field(&self.key);
+        let is_time = self.innermost != Container::Text && is_time_field(&self.key);
         if is_time && let Some(replacement) = nearest_in_range(&text) {
             self.report(&text);
             return output.extend_from_slice(replacement);
@@ -205,6 +207,10 @@ fn is_time_field(key: &[u8]) -> bool {
 
 /// The time to read in place of `time`, if that is out of range. Go writes UTC, with a year of at least four digits.
 fn nearest_in_range(time: &[u8]) -> Option<&'static [u8]> {
+    // The value of a label or a selector can have no colon, so it is never taken for a time.
+    if !time.contains(&b':') {
+        return None;
+    }
     match time {
         [b'0'..=b'8', _, _, _, b'-', ..] => None,
         [b'-', .., b'Z'] => Some(EARLIEST),

@@ -110,9 +110,10 @@ fn any_object_that_the_api_server_accepts_is_readable_and_a_readable_one_is_unch
 #[test]
 fn only_the_unreadable_values_change() {
     let object = |future: &str, past: &str, fields: &[u8]| {
-        let annotations = r#""annotations":{"endTime":"9999-12-31T23:59:59Z"}"#;
+        let users_text = r#""annotations":{"endTime":"9999-12-31T23:59:59Z"},"data":{"expiresAt":"9999-12-31T23:59:59Z"},
+            "labels":{"buildTime":"20260601T120000Z"}"#;
         let times = format!(r#""startTime": "{future}","time":"{past}","value":"9999-12-31T23:59:59Z""#);
-        [format!(r#"{{{annotations},{times},"fieldsV1":"#).as_bytes(), fields, b",\"last\":1}\n"].concat()
+        [format!(r#"{{{users_text},{times},"fieldsV1":"#).as_bytes(), fields, b",\"last\":1}\n"].concat()
     };
     let hostile = object("9999-12-31T23:59:59Z", "-0001-12-31T01:00:00Z", b"{\"f:\xff\":{}}");
     let expected = object("9000-01-01T00:00:00Z", "0001-01-01T00:00:00Z", b"{}");

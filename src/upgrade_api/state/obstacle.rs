@@ -25,6 +25,8 @@ pub enum Obstacle {
     ApiError,
     /// Kubernetes starts no new pod on the node until it has recovered, for example from disk pressure.
     NodeUnhealthy,
+    /// The Node was deleted and created again, and lacks the edge label or the suspensions of the earlier one.
+    NodeRecreated,
     /// The node's agent denies the upgrade, or the node has missed its heartbeat.
     NotApproved,
 }
@@ -32,7 +34,14 @@ pub enum Obstacle {
 impl Obstacle {
     /// Whether it will probably stay until somebody removes its cause.
     pub fn needs_operator(self) -> bool {
-        !matches!(self, Self::PullRejected | Self::ApiError | Self::NodeUnhealthy | Self::NotApproved)
+        matches!(
+            self,
+            Self::UpdateRejected
+                | Self::DeletionRejected
+                | Self::PullFailed
+                | Self::CannotRecreate
+                | Self::UnknownTimeZone
+        )
     }
 
     pub fn phase(self) -> Phase {

@@ -10,28 +10,31 @@ fn objects(command: &str) -> Vec<Value> {
     objects
 }
 
-fn server_resources(objects: &[Value]) -> &Value {
+fn server_pod(objects: &[Value]) -> &Value {
     let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
-    &deployment["spec"]["template"]["spec"]["containers"][0]["resources"]
+    &deployment["spec"]["template"]["spec"]
 }
 
 #[test]
 fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     let template = "helm --namespace kube-system template $ROOT/manifests --kube-version 1.34.0";
-    let every_value = "--set replicas=3,tunnelAddress=t.example:443,tlsSecret=own,portRecord=true,nodePortMemory=1h \
+    let every_value = "--set replicas=3,tunnelAddress=t.example:443,tlsSecret=own,portRecord=true,nodePortMemory=1h,serverMemoryLimit=1Gi \
         --set 'allowPorts={9100,9256},serverNodes={a,b}' \
         --set machines.provider=https://cmdb.example,machines.idPrefix=metal://,machines.dryRun=true";
     let every_flag = "--replicas 3 --tunnel-address t.example:443 --tls-secret own --port-record --node-port-memory 1h \
-        --allow-ports 9100,9256 --server-nodes a,b \
+        --allow-ports 9100,9256 --server-nodes a,b --server-memory-limit 1Gi \
         --machine-provider https://cmdb.example --machine-id-prefix metal:// --machine-dry-run";
     let kustomized = objects("kubectl kustomize $ROOT/manifests");
-    assert_eq!(server_resources(&kustomized)["limits"]["memory"], "512Mi");
-    for (values, flags) in [("", ""), (every_value, every_flag)] {
+    let (pod, container) = (server_pod(&kustomized), &server_pod(&kustomized)["containers"][0]);
+    assert_eq!(container["resources"]["limits"]["memory"], "512Mi");
+    assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
+    assert_eq!(pod["securityContext"]["runAsNonRoot"], true);
+    for (values, flags, memory) in [("", "", "512Mi"), (every_value, every_flag, "1Gi")] {
         let charted = objects(&format!("{template} --set image=x:1 {values}"));
         let installed = objects(&format!("KUBECONFIG=/dev/null holdfast install --dry-run --image x:1 {flags}"));
         assert_eq!(charted.len(), installed.len());
         charted.iter().zip(&installed).for_each(|(charted, installed)| assert_eq!(charted, installed));
-        assert_eq!(server_resources(&charted), server_resources(&kustomized));
+        assert_eq!(server_pod(&charted)["containers"][0]["resources"]["limits"]["memory"], memory);
         // A default that is left out inside an atomic list makes a second applier conflict.
         let mut webhooks = charted.iter().filter_map(|object| object["webhooks"].as_array()).flatten();
         assert_eq!(webhooks.find(|webhook| webhook["rules"][0]["scope"].is_null()), None);

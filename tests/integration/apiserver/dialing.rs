@@ -30,7 +30,7 @@ fn agent_dials_by_name_by_ipv6_and_through_a_proxy() {
     // The replicas each listen on one IPv4 address.
     let port = sockets::forward_from_loopback(format!("{}:8132", Server::all()[0].ip));
     let (proxy, requests) = sockets::proxy();
-    let flags = flags_as_node("roamer");
+    let (_node, flags) = (edge_node("roamer"), flags_as_node("roamer"));
     let proxy_requests = |host: &str, no_proxy: &str| {
         let with_proxy = format!("env HTTPS_PROXY=http://ann:secret@{proxy} NO_PROXY={no_proxy}");
         let agent = start_agent_with(&env, &with_proxy, &format!("{flags} --tunnel-address {host}:{port}"));

@@ -28,11 +28,6 @@ impl SmallDisk {
     }
 }
 
-/// An edge Node with no kubelet, for an agent that the test starts itself.
-fn edge_node(name: &str) -> Cleanup {
-    fake_node(json!({"metadata": {"name": name, "labels": {EDGE_LABEL: "true"}}}))
-}
-
 /// Starts an agent whose process alone sees a clock that is off by `offset`, such as `-2d`.
 fn start_agent_with_clock(env: &TestEnv, offset: &str, flags: &str) -> Background {
     let library = "/usr/$LIB/faketime/libfaketimeMT.so.1";
@@ -41,9 +36,7 @@ fn start_agent_with_clock(env: &TestEnv, offset: &str, flags: &str) -> Backgroun
 
 /// The findings of one of `doctor`'s checks, each as `STATUS: MESSAGE; FIX` on a line.
 fn findings(check: &str) -> String {
-    let report = sh("holdfast doctor -o json").exits_with(&[0, 1, 4]);
-    let findings: Vec<Value> = serde_json::from_str(&report.stdout).unwrap();
-
+    let findings = doctor::findings();
     let of_check = findings.iter().filter(|finding| finding["check"] == check);
     of_check
         .map(|finding| format!("{}: {}; {}\n", text(&finding["status"]), finding["message"], finding["cure"]))
@@ -82,7 +75,7 @@ fn doctor_names_a_wrong_clock_without_a_session() {
     create(leases, &json!({"metadata": {"name": "clockless"}, "spec": {"holderIdentity": "clockless"}}));
 
     let findings_after_heartbeat = |renew_time: Value| {
-        merge_patch(&format!("{leases}/clockless"), &json!({"spec": {"renewTime": renew_time}}));
+        merge_patch(&format!("{leases}/clockless?fieldManager=kubelet"), &json!({"spec": {"renewTime": renew_time}}));
         let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now()});
         merge_patch("/api/v1/nodes/clockless/status", &json!({"status": {"conditions": [ready]}}));
         findings("clocks")

@@ -1,46 +1,9 @@
 //! One bad pod, node, tenant or ConfigMap in a rollout: the other nodes go on, and the cause is named.
 
 use crate::harness::local_api::{request, wait_until_listed};
+use crate::harness::policy::{DENIAL, deny_in, deny_to_server};
 use crate::harness::simulated::{Behaviour, Effect, Fault, set_behaviour};
 use crate::harness::*;
-
-/// The message of the policies that [`deny`] creates.
-const DENIAL: &str = "frozen by the test";
-
-/// Denies the calls in the test's namespace for which the CEL expression `when` holds, until the result is dropped.
-pub(super) fn deny(env: &TestEnv, operations: &[&str], resources: &[&str], when: &str) -> Cleanup {
-    deny_in(&env.namespace, operations, resources, when)
-}
-
-fn deny_in(namespace: &str, operations: &[&str], resources: &[&str], when: &str) -> Cleanup {
-    let name = format!("deny-{:08x}", fastrand::u32(..));
-    let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": ["*"], "apiVersions": ["v1"], "operations": operations, "resources": resources});
-    // The policy also denies a ServiceAccount of its own name, which shows when it has taken effect.
-    let is_denied = format!("request.resource.resource == 'serviceaccounts' ? request.name == '{name}' : ({when})");
-    let policy = json!({
-        "matchConstraints": {
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-            "resourceRules": [rule(operations, resources), rule(&["CREATE"], &["serviceaccounts"])],
-        },
-        "validations": [{"expression": format!("!({is_denied})"), "message": DENIAL, "reason": "Forbidden"}],
-    });
-    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
-    let api = "/apis/admissionregistration.k8s.io/v1";
-    for (resource, spec) in [("validatingadmissionpolicies", policy), ("validatingadmissionpolicybindings", binding)] {
-        create(&format!("{api}/{resource}"), &json!({"metadata": {"name": name}, "spec": spec}));
-    }
-
-    let probe = json!({"metadata": {"name": name}}).to_string();
-    wait_until(|| {
-        call("POST", &format!("/api/v1/namespaces/{namespace}/serviceaccounts?dryRun=All"), &probe).code == 403
-    });
-    Cleanup(format!("kubectl delete validatingadmissionpolicybinding,validatingadmissionpolicy {name}"))
-}
-
-fn deny_to_server(env: &TestEnv, operation: &str, resource: &str, name: &str) -> Cleanup {
-    let when = format!("request.userInfo.username == '{SERVER_ACCOUNT}' && request.name == '{name}'");
-    deny(env, &[operation], &[resource], &when)
-}
 
 /// A test with two nodes and a budget of one. The first node would be upgraded first.
 fn two_nodes(env: &TestEnv) -> (DaemonSet<'_>, &Node, &Node) {
@@ -85,6 +48,7 @@ fn rejected_deletion_is_named_and_frees_the_budget() {
     assert_has(&till.wait_for_status(bad, "Failed: cannot delete the pod"), DENIAL);
     assert_has(&till.wait_for_rollout("Blocked: 1 of 2"), &format!("pod {pod} on node {bad}: cannot delete the pod"));
     assert_has(&till.doctor(), &format!("failed: the upgrade of {}/{pod} fails: cannot delete the pod", env.namespace));
+    assert_has(&env.sh("holdfast rollout status till").exits(1), "Blocked: 1 of 2");
     // A retry is a dry run, so the pod does not go through `Replacing` and `Failed` again.
     assert_eq!(env.events("UpgradeBlocked").lines().count(), 1);
 

@@ -1,8 +1,9 @@
 //! Rollouts that could do harm: a bad revision that would spread, a pod that could not come back, and pull pods in
 //! every state of a node or a namespace that admits the DaemonSet's own pod.
 
-use super::rollout_faults::{change_template, deny};
+use super::rollout_faults::change_template;
 use super::rollouts::time_since_readiness_changed;
+use crate::harness::policy::deny;
 use crate::harness::simulated::{Behaviour, set_behaviour};
 use crate::harness::*;
 

@@ -179,7 +179,7 @@ fn revoked_node_can_do_nothing_while_the_servers_are_down_until_it_is_readmitted
     let env = TestEnv::exclusive();
     let flags = flags_as_node("lost");
     let (kubelet, registration) = (Caller::kubelet("lost"), json!({"metadata": {"name": "lost"}}));
-    let _node = fake_node(json!({"metadata": {"name": "lost", "labels": {EDGE_LABEL: "true"}}}));
+    let _node = edge_node("lost");
     env.afterwards("holdfast readmit lost; holdfast readmit never-seen");
     let agent = start_agent(&env, &flags);
     agent.wait_for_log("\"connected\"");

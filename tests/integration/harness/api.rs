@@ -8,7 +8,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use super::{Cleanup, Value, assert_has, items, lab_dir, name, wait_for};
+use super::{Cleanup, EDGE_LABEL, Value, assert_has, items, json, lab_dir, name, wait_for};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -117,4 +117,9 @@ pub fn fake_node(node: Value) -> Cleanup {
     let name = name(&create("/api/v1/nodes", &node));
     let its_pods = format!("pods -A --field-selector spec.nodeName={name}");
     Cleanup(format!("kubectl delete node {name} --ignore-not-found; kubectl delete {its_pods} --force"))
+}
+
+/// An edge Node with no kubelet, for an agent that the test starts itself.
+pub fn edge_node(name: &str) -> Cleanup {
+    fake_node(json!({"metadata": {"name": name, "labels": {EDGE_LABEL: "true"}}}))
 }

@@ -13,6 +13,7 @@ mod load;
 pub mod local_api;
 mod node;
 mod object;
+pub mod policy;
 mod process;
 mod scrape;
 mod server;
@@ -29,7 +30,7 @@ use std::path::PathBuf;
 pub use serde_json::{Value, json};
 
 pub use self::agent::{certificate_flags, flags_as_node, start_agent, start_agent_with};
-pub use self::api::{Reply, call, create, fake_node, find, list, merge_patch, read, try_read};
+pub use self::api::{Reply, call, create, edge_node, fake_node, find, list, merge_patch, read, try_read};
 pub use self::caller::Caller;
 pub use self::daemon_set::{BudgetWatch, DaemonSet};
 pub use self::load::Load;

@@ -71,6 +71,7 @@ fn edge_node(name: &str) -> NodeSnapshot {
         denial: None,
         pull: PullStatus::None,
         has_other_pull: false,
+        hold: None,
         setbacks: Vec::new(),
     }
 }

@@ -31,6 +31,8 @@ pub struct NodeSnapshot {
     pub agent: Presence,
     pub pod: Option<Arc<PodInfo>>,
     pub suspension: Option<Suspension>,
+    /// Why its pod must stay for now, if its Node has taken the place of an earlier one.
+    pub hold: Option<String>,
     pub denial: Option<Denial>,
     pub pull: PullStatus,
     /// The node is pulling images for another pod of the same namespace.

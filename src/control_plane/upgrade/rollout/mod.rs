@@ -44,7 +44,7 @@ pub(super) use self::report::publish_report;
 pub use self::report::read_report;
 use self::worker::Worker;
 use super::rollout_state::StoredRolloutState;
-use crate::k8s::{InformerCache, Uid, describe_error};
+use crate::k8s::{InformerCache, Uid, describe_error, keep_running};
 use crate::tunnel::registry::SessionRegistry;
 use crate::upgrade_api::policy::Policy;
 
@@ -72,8 +72,9 @@ pub async fn run(client: Client, cache: Arc<InformerCache>, registry: Arc<Sessio
         for daemon_set in context.cache.daemon_sets() {
             let uid = Uid::of(&daemon_set.metadata);
             if !workers.contains_key(&uid) && needs_worker(&daemon_set) {
-                let task = tokio::spawn(Worker::new(context.clone(), daemon_set).run());
-                workers.insert(uid, AbortOnDropHandle::new(task));
+                let context = context.clone();
+                let start = move || Worker::new(context.clone(), daemon_set.clone()).run();
+                workers.insert(uid, AbortOnDropHandle::new(tokio::spawn(keep_running("rollout-worker", start))));
             }
         }
 

@@ -39,6 +39,7 @@ impl Worker {
         let node = self.context.cache.node(&name);
         let agent = self.context.registry.presence(&name);
         let suspension = node.as_ref().zip(pod.as_ref()).and_then(|(node, pod)| Suspension::find(node, pod));
+        let hold = node.as_ref().and_then(|node| self.context.cache.upgrade_hold(node));
         let denial = pod.as_ref().and_then(|pod| self.approval_pollers.get(&pod.uid)?.denial());
         let setbacks = pod.as_ref().map(|pod| self.setbacks.of(&pod.uid)).unwrap_or_default();
         NodeSnapshot {
@@ -47,6 +48,7 @@ impl Worker {
             agent,
             pod,
             suspension,
+            hold,
             denial,
             pull: PullStatus::None,
             has_other_pull: false,

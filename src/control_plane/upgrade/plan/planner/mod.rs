@@ -3,7 +3,7 @@
 //! A pod is replaced once it has passed these checks, and the first one that it fails gives its phase and message:
 //!
 //! 1. Its node is not suspended, and either a request or the `auto` strategy wants the upgrade.
-//! 2. The rollout is not paused or halted, and its node is online.
+//! 2. The rollout is not paused or halted, and its node is online and has not just replaced an edge node.
 //! 3. No call about it keeps failing, and a new pod could start on its node.
 //! 4. Its wave has been reached, and its maintenance window is open.
 //! 5. Its node has not denied the upgrade.
@@ -189,6 +189,10 @@ impl<'a> Planner<'a> {
 
         if is_automatic && let Some(reason) = self.why_rollout_is_stopped() {
             return Some(Decision::wait(reason, candidate.cancel_pull()));
+        }
+
+        if let Some(hold) = &node.snapshot.hold {
+            return Some(Decision::hold_back(Obstacle::NodeRecreated, hold, candidate.cancel_pull()));
         }
 
         let needs_no_agent = candidate.is_forced() || candidate.is_pull_only();
