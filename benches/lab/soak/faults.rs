@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use jiff::Timestamp;
 
-use super::log_event;
+use super::{Checks, damage, log_event};
 use crate::harness::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +21,15 @@ enum Fault {
     KillApiServer,
     DisconnectNode,
     InhibitUpgrades,
+    AddUnreadableNode,
+    DamageCa,
+    DeleteSettings,
+    TruncateRolloutStates,
+    RejectPodWrites,
+    FloodWebhook,
 }
 
-const ROUND: [Fault; 7] = [
+const ROUND: [Fault; 13] = [
     Fault::KillReplica,
     Fault::KillReplica,
     Fault::KillAgent,
@@ -31,6 +37,12 @@ const ROUND: [Fault; 7] = [
     Fault::DisconnectNode,
     Fault::DisconnectNode,
     Fault::InhibitUpgrades,
+    Fault::AddUnreadableNode,
+    Fault::DamageCa,
+    Fault::DeleteSettings,
+    Fault::TruncateRolloutStates,
+    Fault::RejectPodWrites,
+    Fault::FloodWebhook,
 ];
 
 const FAULT_SECONDS: Range<u64> = 3..20;
@@ -42,6 +54,8 @@ const INHIBIT_GRACE_PERIOD: Duration = Duration::from_millis(200);
 #[derive(Default)]
 pub struct History {
     pub fault_count: usize,
+    /// Whether Holdfast withstood the faults of [`damage`].
+    pub damage_checks: Checks,
     /// Pairs of a node and a line that its agent has logged.
     pub agent_log_lines: BTreeSet<(String, String)>,
     /// Pairs of a node and a period in which it had an inhibit file.
@@ -84,6 +98,17 @@ pub fn inject(env: &TestEnv, spared_replica: &Server, apiserver_flags: &str, see
             Fault::KillApiServer => kill_and_restart_apiserver(apiserver_flags),
             Fault::DisconnectNode => disconnect(node, duration),
             Fault::InhibitUpgrades => inhibit_upgrades(node, duration, &mut history),
+            Fault::AddUnreadableNode => {
+                damage::add_unreadable_node(|| kill_replica(spared_replica, &mut random), &mut history.damage_checks);
+            }
+            Fault::DamageCa => damage::damage_ca(&mut history.damage_checks),
+            Fault::DeleteSettings => damage::delete_settings(duration, &mut history.damage_checks),
+            Fault::TruncateRolloutStates => damage::truncate_rollout_states(),
+            Fault::RejectPodWrites => damage::reject_pod_writes(env, node, duration),
+            Fault::FloodWebhook => {
+                let replica = choose_replica(spared_replica, &mut random);
+                damage::flood_webhook(&replica, duration, &mut history.damage_checks);
+            }
         }
         history.fault_count += 1;
 
@@ -94,16 +119,23 @@ pub fn inject(env: &TestEnv, spared_replica: &Server, apiserver_flags: &str, see
 
 fn describe(fault: Fault, node: &Node, duration: Duration) -> String {
     match fault {
-        Fault::KillReplica | Fault::KillApiServer => format!("{fault:?}"),
         Fault::KillAgent => format!("{fault:?} on {node}"),
-        Fault::DisconnectNode | Fault::InhibitUpgrades => format!("{fault:?} on {node} for {duration:?}"),
+        Fault::DisconnectNode | Fault::InhibitUpgrades | Fault::RejectPodWrites => {
+            format!("{fault:?} on {node} for {duration:?}")
+        }
+        Fault::DeleteSettings | Fault::FloodWebhook => format!("{fault:?} for {duration:?}"),
+        _ => format!("{fault:?}"),
     }
 }
 
-fn kill_replica(spared_replica: &Server, random: &mut Rng) {
+fn choose_replica(spared_replica: &Server, random: &mut Rng) -> Server {
     let mut candidates = Server::all();
     candidates.retain(|server| server.name != spared_replica.name);
-    let replica = &candidates[random.usize(..candidates.len())];
+    candidates.remove(random.usize(..candidates.len()))
+}
+
+fn kill_replica(spared_replica: &Server, random: &mut Rng) {
+    let replica = choose_replica(spared_replica, random);
 
     // A new pod avoids the kubelet's restart backoff.
     sh(format!("kill -9 {}; {SYSTEM} delete pod {} --wait=false", replica.pid(), replica.name)).ok();

@@ -1,10 +1,11 @@
-//! `hack/bench soak`: checks that Holdfast's guarantees hold while processes are killed and nodes are disconnected.
+//! `hack/bench soak`: checks that Holdfast's guarantees hold while processes, links and objects fail.
 //!
 //! Four threads in [`workload`] use the cluster as its users would, and check each result. Meanwhile [`faults`] injects
 //! failures on a seeded schedule. Afterwards, this module looks for leaks, and [`approvals`] checks that an agent
 //! approved each pod deletion. Each figure is a number of violations, so its target is zero.
 
 mod approvals;
+mod damage;
 mod faults;
 mod workload;
 
@@ -45,7 +46,7 @@ pub fn run() -> Vec<Figure> {
 
     let seed = number_from_env("SOAK_SEED", DEFAULT_SEED);
     let end = Instant::now() + Duration::from_secs(number_from_env("SOAK_SECONDS", DEFAULT_SECONDS));
-    let (history, [node_ports, streams, requests, budget]) = scope(|scope| {
+    let (mut history, [node_ports, streams, requests, budget]) = scope(|scope| {
         let threads = [
             scope.spawn(|| workload::update_service(&env, end)),
             scope.spawn(|| workload::send_streams(&env, end)),
@@ -57,6 +58,7 @@ pub fn run() -> Vec<Figure> {
     });
     eprintln!("{} faults", history.fault_count);
 
+    let damage = std::mem::take(&mut history.damage_checks);
     let leaks = check_for_leaks(&env, &monitored);
     vec![
         node_ports.into_figure("NodePorts that changed", "updates"),
@@ -64,6 +66,7 @@ pub fn run() -> Vec<Figure> {
         requests.into_figure("accepted requests that were lost", "requests"),
         budget.into_figure("budget violations, or rollouts that never finished", "checks"),
         approvals::check(&env, history).into_figure("pods deleted without approval", "deletions"),
+        damage.into_figure("damage that was not withstood", "checks"),
         leaks.into_figure("leaks", "checks"),
     ]
 }

@@ -164,7 +164,7 @@ impl Processes {
     /// Returns Holdfast's transport to that node, and then ssh's.
     fn add_node(&mut self, node: &str, netns_pid: u32, server_address: &str) -> [Transport; 2] {
         target_server::start(netns_pid);
-        let node_cleanup = fake_node(json!({"metadata": {"name": node, "labels": {EDGE_LABEL: "true"}}}));
+        let node_cleanup = edge_node(node);
         let agent_pid = self.agents.start(node, netns_pid, server_address);
 
         let socket = lab_dir().join(format!("ssh-{node}.sock"));
