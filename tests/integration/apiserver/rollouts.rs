@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::rollout_faults::deny;
+use crate::harness::policy::deny;
 use crate::harness::simulated::{Behaviour, set_behaviour};
 use crate::harness::*;
 
