@@ -234,7 +234,8 @@ fn five_hundred_services_deleted_together_across_two_replicas_all_get_their_port
     // An older replica reads only this ConfigMap, and only this format.
     let entries = wait_for(|| saved_entries(&env), |entries| entries.len() == 500);
     assert!(entries.iter().all(|entry| entry["format"] == 1 && node_ports(entry)[0].is_u64()));
-    call("DELETE", &env.path("/api/v1", "services"), "").is(200, "");
+    // The namespace's deletion would remove them one by one.
+    burst.delete(&services);
 }
 
 #[test]
@@ -293,8 +294,14 @@ fn namespace_that_has_used_up_its_share_is_warned_and_others_keep_their_ports() 
 
     let create = || env.sh("kubectl create -f -").stdin(web_service("a")).exits(0);
     create();
-    assert_has(&env.sh("kubectl delete service web").exits(0), "has used up its share");
-    assert_has(&create(), "if it had any, they were not recorded");
+    // A replica whose watch has not shown the deletion yet still knows the ports, and gives them back.
+    wait_until(|| {
+        let before = node_ports(&env.get("service web"));
+        assert_has(&env.sh("kubectl delete service web").exits(0), "has used up its share");
+        let has_warned = create().contains("if it had any, they were not recorded");
+        assert!(has_warned || node_ports(&env.get("service web")) == before);
+        has_warned
+    });
 
     for _ in 0..2 {
         assert_eq!(node_ports(&env.sh(&create_other).json()), others_ports);
