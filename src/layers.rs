@@ -12,6 +12,7 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
     (
         "",
         &[
+            &["security_page"],
             &["main", "fuzz", "layers", "compatibility"],
             &["cli"],
             &["admin"],

@@ -207,6 +207,7 @@ mod tests {
             let path = request.uri().path();
             let (code, body) = match request.method().as_str() {
                 "GET" if path == "/version" => (200, json!({"major": "1", "minor": "34"})),
+                "GET" if path == "/api/v1/nodes" => (200, json!({"metadata": {}, "items": []})),
                 "GET" if path.ends_with(SETTINGS) => settings.clone(),
                 "DELETE" if path.ends_with(NAMESPACE) => {
                     deleted.store(true, Ordering::Relaxed);

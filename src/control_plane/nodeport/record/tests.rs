@@ -107,7 +107,7 @@ fn accepted_entry_is_never_lost_and_the_config_map_never_overflows() {
         for number in 0..300 {
             let index = random.usize(..2);
             let key = ServiceKey::new(&format!("tenant-{}", random.u8(..4)), &format!("service-{number}"));
-            if replicas[index].add(&key, entry(30000..30001 + random.i32(..200), 1, 0)).is_ok() {
+            if replicas[index].add(&key, entry(30000..30001 + random.i32(0..200), 1, 0)).is_ok() {
                 accepted.push((index, key));
             }
             if random.u8(..40) == 0 {

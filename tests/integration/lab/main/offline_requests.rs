@@ -34,7 +34,7 @@ fn expired(token: &str) -> String {
     let [header, claims, _] = token.split('.').collect::<Vec<_>>()[..] else { panic!("not a JWT") };
     let mut claims: Value = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(claims).unwrap()).unwrap();
     for time in ["iat", "nbf", "exp"] {
-        claims[time] = (claims[time].as_i64().unwrap() - 86400).into();
+        claims[time] = (claims[time].as_i64().unwrap() - 8 * 86400).into();
     }
     let key = PrivateKeyDer::from_pem_file(lab_dir().join("pki/service-account.key")).unwrap();
     let key = EcdsaKeyPair::from_private_key_der(&ECDSA_P256_SHA256_FIXED_SIGNING, key.secret_der()).unwrap();

@@ -33,7 +33,8 @@ fn install_brings_back_a_deleted_namespace_with_its_settings_while_a_node_is_off
     env.nodes[0].disconnect();
 
     sh("kubectl delete namespace holdfast-system --wait=false").ok();
-    wait_for(|| find("/api/v1/namespaces/holdfast-system/configmaps/holdfast-settings"), Option::is_none);
+    // Recent versions of Kubernetes delete nothing else while a pod remains, as that of the offline node does.
+    sh(format!("{SYSTEM} delete configmap --all --ignore-not-found")).ok();
     wait_for_findings(&[("namespace failed", "is being deleted", "holdfast install")]);
 
     let mut install = sh("holdfast install").spawn();
