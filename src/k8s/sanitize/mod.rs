@@ -109,6 +109,8 @@ impl Sanitizer {
         } else if self.dropped_depth == 0 {
             output.push(byte);
         }
+        // A value has ended. Otherwise the next event of a watch would count as the value of this event's last key.
+        self.after_colon &= byte != b'}';
         match byte {
             b'"' => self.string = Some(OpenString::default()),
             b'{' if self.dropped_depth > 0 => self.dropped_depth += 1,

@@ -124,3 +124,43 @@ fn only_the_unreadable_values_change() {
         assert_eq!(sanitized, expected.repeat(2), "in pieces of {size}");
     }
 }
+
+/// A random JSON value whose keys are mostly those that the sanitizer looks for, and the value that it should become.
+fn random_value(rng: &mut Rng, depth: u8) -> (Value, Value) {
+    let same = |value: Value| (value.clone(), value);
+    match rng.u8(..if depth == 0 { 3 } else { 8 }) {
+        0 => same(json!(1)),
+        1 => same(json!(rng.choice(TEXTS))),
+        2 => same(json!(TIMES[0])),
+        3 => {
+            let (before, after): (Vec<_>, Vec<_>) = (0..rng.u8(..3)).map(|_| random_value(rng, depth - 1)).unzip();
+            (before.into(), after.into())
+        }
+        _ => {
+            let (mut before, mut after) = same(json!({}));
+            for _ in 0..rng.u8(..3) {
+                let key = rng.choice(["fieldsV1", "lastTransitionTime", "metadata", "data", "name", "z"]).unwrap();
+                (before[key], after[key]) = random_value(rng, depth - 1);
+                if key == "fieldsV1" && before[key].is_object() {
+                    after[key] = json!({});
+                }
+            }
+            (before, after)
+        }
+    }
+}
+
+#[test]
+fn each_event_of_a_watch_is_sanitized_as_if_it_stood_alone() {
+    let mut rng = Rng::with_seed(1);
+    let (mut stream, mut expected) = (String::new(), String::new());
+    for _ in 0..5000 {
+        let (before, after) = random_value(&mut rng, 4);
+        stream += &format!("{}\n", json!({"object": before}));
+        expected += &format!("{}\n", json!({"object": after}));
+    }
+
+    let sanitized = String::from_utf8(sanitize(stream.as_bytes(), &mut rng)).unwrap();
+    assert_eq!(sanitized.lines().zip(expected.lines()).find(|(actual, expected)| actual != expected), None);
+    assert!(sanitized.len() == expected.len() && expected.len() < stream.len());
+}

@@ -102,6 +102,12 @@ fn node_reboots_offline_twice_and_then_converges() {
     let till = DaemonSet::start_on(&env, &env.nodes[..2], json!({STRATEGY: "ota"}));
     let till = till.pod_name(node);
     deploy(&env, "shop", node);
+    // In JSON, this time would keep a kubelet from reading any list of Services.
+    env.sh("kubectl create service clusterip odd --tcp 80").ok();
+    let condition = json!({
+        "type": "Odd", "status": "True", "reason": "Odd", "message": "", "lastTransitionTime": "9999-12-31T23:59:59-23:59",
+    });
+    merge_patch(&env.path("/api/v1", "services/odd/status"), &json!({"status": {"conditions": [condition]}}));
     let (original, shell) = (kubeconfig(node), shell_of(node, "shop"));
     enable_cache(node, "").ok();
     assert_eq!(shell_of(node, "shop"), shell, "running containers are not restarted");
@@ -112,6 +118,7 @@ fn node_reboots_offline_twice_and_then_converges() {
     assert_handshake_fails(call_cache(node, "--cert $PKI/admin.crt --key $PKI/admin.key"));
     assert_handshake_fails(call_cache(node, ""));
     call_cache(node, &format!("--cert $PKI/{node}.crt --key $PKI/{node}.key")).reply().is(200, "Node");
+    wait_for(|| on_disk(node, "9000-01-01T00:00:00Z"), |is_there| *is_there);
     let cached_tokens = || node.scrape(CACHE_METRICS_PORT).find(r#"holdfast_cache_objects{resource="tokens"}"#);
     wait_for(cached_tokens, |tokens| *tokens >= Some(5.0));
 
@@ -302,7 +309,8 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
     .ok();
     mirror_pod().wait_for_output("hunter2");
 
-    convert(&format!("--edge-nodes {node}")).ok();
+    // The node may have missed some heartbeats while its kubelet proxy was replaced.
+    convert(&format!("--edge-nodes {node}")).wait_until_ok();
     wait_for(|| mirror_pod().wait_until_ok(), |pod| !pod.contains("hunter2"));
     convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
 }
