@@ -75,16 +75,28 @@ webhooks:
     clientConfig:
       service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/returning-services}
     rules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [services], scope: Namespaced}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [services], scope: Namespaced}
     matchConditions:
       - name: gives-up-or-takes-up-ports
         expression: >-
-          request.operation == 'DELETE' ? oldObject.spec.type in ['NodePort', 'LoadBalancer'] :
           request.operation == 'CREATE' ? object.spec.type == 'LoadBalancer' ||
             (object.spec.type == 'NodePort' && has(object.spec.ports) && object.spec.ports.exists(n, !has(n.nodePort))) :
           object.spec.type != oldObject.spec.type || (object.spec.type == 'LoadBalancer' && (
             object.spec.externalTrafficPolicy != oldObject.spec.externalTrafficPolicy ||
             object.spec.allocateLoadBalancerNodePorts != oldObject.spec.allocateLoadBalancerNodePorts))
+  # The same for deletions, which must never wait long. If the call times out, the servers learn of the deletion from
+  # their watch.
+  - name: deleted.node-ports.holdfast.dev
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 1
+    clientConfig:
+      service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/returning-services}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [services], scope: Namespaced}
+    matchConditions:
+      - {name: gives-up-ports, expression: "oldObject.spec.type in ['NodePort', 'LoadBalancer']"}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

@@ -31,7 +31,7 @@ use super::{Assignment, Spec, allocator, ports_to_restore, releases_ports};
 use crate::k8s::{ResourceVersion, describe_any, watch_all};
 use crate::keys::object::NODE_PORTS;
 
-/// How long a write that releases ports may wait for the API server.
+/// How long a write that releases ports may wait for the API server. The webhook for deletions has a timeout of 1 s.
 const RECORD_TIMEOUT: Duration = Duration::from_millis(400);
 /// How long a write that needs ports may wait for the ConfigMap, and then for everything. With the time above, that is
 /// less than kube-apiserver's timeout for the webhook, after which the client would get no warning.

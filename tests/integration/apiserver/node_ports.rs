@@ -177,15 +177,16 @@ fn route_reviews_by_label(env: &TestEnv) {
     let patch = "kubectl patch mutatingwebhookconfiguration holdfast --type merge --patch-file";
     env.afterwards(format!("{patch} {}", restore.display()));
 
-    let is_returning = |webhook: &Value| text(&webhook["name"]).starts_with("returning");
+    let is_returning = |webhook: &Value| webhook["clientConfig"]["service"]["path"] == "/mutate/returning-services";
     let (returning, mut webhooks): (Vec<_>, Vec<_>) = array(&original).iter().cloned().partition(is_returning);
     for (number, server) in Server::all().iter().enumerate() {
-        let mut webhook = returning[0].clone();
-        webhook["name"] = format!("{}.holdfast.dev", server.name).into();
-        webhook["objectSelector"] = json!({"matchLabels": {"replica": number.to_string()}});
-        webhook["clientConfig"]["service"] = Value::Null;
-        webhook["clientConfig"]["url"] = format!("https://{}:8443/mutate/returning-services", server.ip).into();
-        webhooks.push(webhook);
+        for mut webhook in returning.clone() {
+            webhook["name"] = format!("{}.{}", server.name, text(&webhook["name"])).into();
+            webhook["objectSelector"] = json!({"matchLabels": {"replica": number.to_string()}});
+            webhook["clientConfig"]["service"] = Value::Null;
+            webhook["clientConfig"]["url"] = format!("https://{}:8443/mutate/returning-services", server.ip).into();
+            webhooks.push(webhook);
+        }
     }
     merge_patch(WEBHOOKS, &json!({"webhooks": webhooks}));
 
