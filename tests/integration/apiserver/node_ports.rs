@@ -282,7 +282,6 @@ fn namespace_that_has_used_up_its_share_is_warned_and_others_keep_their_ports() 
     let other = "kubectl -n default";
     let create_other = format!("{other} create service nodeport $NS --tcp 80 -o json");
     let others_ports = node_ports(&env.sh(&create_other).json());
-    env.sh(format!("{other} delete service $NS")).ok();
     env.afterwards(format!("{other} delete service {} --ignore-not-found", env.namespace));
     released_ports(&env);
 
@@ -292,6 +291,9 @@ fn namespace_that_has_used_up_its_share_is_warned_and_others_keep_their_ports() 
     merge_patch(RECORD, &json!({"data": {&flood: entry}}));
     let remove_flood = json!({"data": {flood: null}});
     env.afterwards(format!("{SYSTEM} patch configmap holdfast-node-ports --type merge -p '{remove_flood}'"));
+    // Each replica reads the ConfigMap when it sees a release. One that has not would still accept entries.
+    env.sh(format!("{other} delete service $NS")).ok();
+    wait_until(|| read(RECORD)["data"][format!("default.{}", env.namespace)].is_string());
 
     let create = || env.sh("kubectl create -f -").stdin(web_service("a")).exits(0);
     create();
