@@ -66,12 +66,13 @@ webhooks:
         expression: >-
           object.spec.type in ['NodePort', 'LoadBalancer'] && has(object.spec.ports) && object.spec.ports.exists(n, !has(n.nodePort))
   # Records the NodePorts that a Service releases, and assigns them again when the Service is recreated or needs them
-  # again. This is best effort, so it fails open.
+  # again. This is best effort, so it fails open. A call that times out loses the ports with no warning, and a busy
+  # kube-apiserver can need many seconds for hundreds of calls at once, so the timeout is long.
   - name: returning.node-ports.holdfast.dev
     admissionReviewVersions: [v1]
     sideEffects: NoneOnDryRun
     failurePolicy: Ignore
-    timeoutSeconds: 5
+    timeoutSeconds: 15
     clientConfig:
       service: {namespace: holdfast-system, name: holdfast, port: 8443, path: /mutate/returning-services}
     rules:

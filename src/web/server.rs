@@ -27,7 +27,9 @@ use tokio_util::sync::CancellationToken;
 use super::connection::{CLOSED, Connection};
 use super::socket::{HttpStream, Meter, MeteredSocket};
 
-/// How long the TLS handshake may take, and then each request's headers.
+/// A kube-apiserver that opens hundreds of connections at once is slow with each, and gives up after this time itself.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long each request's headers may take.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than kube-apiserver keeps an idle connection, so that it never sends a review into one that is closing.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
@@ -111,7 +113,7 @@ async fn serve_connection(
         let io = match tls {
             Some(tls) => {
                 let accept = tls.accept_with(socket, |session| session.set_buffer_limit(Some(TLS_BUFFER_BYTES)));
-                Either::Left(Box::new(timeout(HEAD_TIMEOUT, Box::pin(accept)).await??))
+                Either::Left(Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??))
             }
             None => Either::Right(socket),
         };
