@@ -162,7 +162,7 @@ impl<'a> DaemonSet<'a> {
     /// The findings of `holdfast doctor` about the rollouts in the test's namespace, each as `STATUS: MESSAGE`.
     #[track_caller]
     pub fn doctor(&self) -> String {
-        let output = self.0.sh("holdfast doctor -o json").exits_with(&[1, 2]);
+        let output = self.0.sh("holdfast doctor -o json").exits_with(&[1, 4]);
         let findings: Value = output.stdout.parse().unwrap();
         let lines = super::array(&findings).iter().filter(|finding| finding["check"] == "rollouts");
         let lines = lines.map(|finding| format!("{}: {}\n", text(&finding["status"]), text(&finding["message"])));
