@@ -101,7 +101,7 @@ pub async fn node_roles_and_annotations_are_read(fixtures: &Fixtures) {
     assert_eq!(edge.time_zone.as_deref(), Some("Europe/Berlin"));
     assert_eq!(Autonomy::of(&edge), Autonomy::read(Some("true"), Some("72h")));
 
-    assert!(node_info(fixtures, "shut-down").has_shutdown_taint);
+    assert!(node_info(fixtures, "shut-down").has_shutdown_taint());
 }
 
 pub async fn suspensions_still_apply(fixtures: &Fixtures) {

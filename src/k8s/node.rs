@@ -35,8 +35,6 @@ pub struct NodeInfo {
     pub autonomy_duration: Option<String>,
     /// `spec.providerID`, unless it is empty.
     pub provider_id: Option<String>,
-    /// Whether the node has the taint [`keys::node::SHUTDOWN_TAINT`].
-    pub has_shutdown_taint: bool,
     pub taints: Vec<Taint>,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
@@ -47,6 +45,10 @@ pub struct NodeInfo {
 }
 
 impl NodeInfo {
+    pub fn has_shutdown_taint(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == keys::node::SHUTDOWN_TAINT)
+    }
+
     /// A reference to this node, for an Event.
     pub fn reference(&self) -> ObjectReference {
         ObjectReference {
@@ -84,7 +86,6 @@ impl From<Node> for NodeInfo {
             autonomy: annotations.remove(keys::node::AUTONOMY),
             autonomy_duration: annotations.remove(keys::node::AUTONOMY_DURATION),
             provider_id: spec.provider_id.filter(|id| !id.is_empty()),
-            has_shutdown_taint: spec.taints.iter().flatten().any(|taint| taint.key == keys::node::SHUTDOWN_TAINT),
             taints: spec.taints.unwrap_or_default(),
             internal_ips: addresses_of_type(&status, "InternalIP"),
             external_ips: addresses_of_type(&status, "ExternalIP"),

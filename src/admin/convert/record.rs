@@ -3,8 +3,9 @@
 //! The record is JSON in the Node's `holdfast.dev/converted` annotation. It is written in the same patch as the labels
 //! and annotations that it describes, so the two cannot disagree after an interruption.
 //!
-//! Before Kubernetes 1.30, no policy keeps the node's kubelet from modifying the annotation. A record therefore affects only its own node, and `revert` never
-//! restores the cloud label from it, because that label would allow a server to run there.
+//! Before Kubernetes 1.30, no policy keeps the node's kubelet from modifying the annotation. A record therefore affects
+//! only its own node, and `revert` never restores the cloud label from it, because that label would allow a server to
+//! run there.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! Checks that the servers' certificates are valid, and that they are renewed in time.
 //!
-//! With Holdfast's own CA, only the CA and its Secret need checking, because each server issues itself a certificate with the names
-//! that it needs. With a Secret that the operator provides, the key pair and the names are checked too.
+//! With Holdfast's own CA, only the CA and its Secret need checking, because each server issues itself a certificate
+//! with the names that it needs. With a Secret that the operator provides, the key pair and the names are checked too.
 
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};

@@ -126,7 +126,7 @@ impl MachineController {
     fn may_need_action(&self, node: &NodeInfo) -> bool {
         if node.ready {
             // Only a leftover shutdown taint has to be removed.
-            return node.has_shutdown_taint;
+            return node.has_shutdown_taint();
         }
         let age = Timestamp::now().duration_since(node.created);
         age >= to_signed(self.options.machine_min_age)
@@ -181,7 +181,7 @@ impl MachineController {
     }
 
     async fn update_taint(&self, api: &Api<Node>, node: &NodeInfo, is_stopped: bool) {
-        if node.has_shutdown_taint == is_stopped || self.options.machine_dry_run {
+        if node.has_shutdown_taint() == is_stopped || self.options.machine_dry_run {
             return;
         }
         if let Err(error) = set_shutdown_taint(api, node, is_stopped).await {

@@ -4,11 +4,12 @@
 //! the controller creates the new pod as a dry run, which passes through all of kube-apiserver's admission: Pod
 //! Security, LimitRanges, quotas, policies and webhooks. It then checks that the node has room for the result.
 
+use std::collections::HashMap;
+
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde::Deserialize;
 use serde_json::json;
 
 use super::setbacks::Failure;
@@ -77,24 +78,8 @@ fn new_pod(daemon_set: &DaemonSet, newest: &TargetRevision, node: &NodeName) -> 
 pub struct NodeUsage {
     node: NodeInfo,
     allocatable: capacity::Amounts,
-    pods: Vec<RunningPod>,
-}
-
-/// It leaves out the status, so that nothing a kubelet writes can make a list unreadable.
-#[derive(Deserialize)]
-struct RunningPod {
-    metadata: Identity,
-    spec: PodSpec,
-}
-
-#[derive(Deserialize)]
-struct Identity {
-    uid: Uid,
-}
-
-#[derive(Deserialize)]
-struct RunningPods {
-    items: Vec<RunningPod>,
+    /// The spec of each pod that has not finished, by its UID.
+    pods: HashMap<Uid, PodSpec>,
 }
 
 impl NodeUsage {
@@ -105,9 +90,9 @@ impl NodeUsage {
         // kube-apiserver's cache has an index by node, and etcd does not.
         let running = format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed");
         let params = ListParams::default().fields(&running).match_any();
-        let request = kube::core::Request::new(Pod::url_path(&(), None)).list(&params);
-        let pods: RunningPods = client.request(request.map_err(kube::Error::BuildRequest)?).await?;
-        Ok(Self { node: node.into(), allocatable, pods: pods.items })
+        let pods = Api::<Pod>::all(client.clone()).list(&params).await?;
+        let pods = pods.into_iter().map(|pod| (Uid::of(&pod.metadata), pod.spec.unwrap_or_default())).collect();
+        Ok(Self { node: node.into(), allocatable, pods })
     }
 
     /// Whether the node can run one more pod, with this spec, and keep all that it has.
@@ -116,7 +101,7 @@ impl NodeUsage {
         let has_slot = self.allocatable.get("pods").is_none_or(|slots| count <= *slots);
 
         let without_preemption = PodSpec { preemption_policy: Some("Never".into()), ..spec.clone() };
-        let others: Vec<_> = self.pods.iter().map(|pod| &pod.spec).collect();
+        let others: Vec<_> = self.pods.values().collect();
         has_slot
             && capacity::node_shortage(&self.allocatable, &others, &PodSpec::default(), &without_preemption).is_none()
     }
@@ -128,9 +113,8 @@ impl NodeUsage {
             return Err(format!("node {name} does not match the node selector that admission gives the pod"));
         }
 
-        let old_pod = self.pods.iter().find(|pod| pod.metadata.uid == *old);
-        let old_spec = old_pod.map(|pod| pod.spec.clone()).unwrap_or_default();
-        let others: Vec<_> = self.pods.iter().filter(|pod| pod.metadata.uid != *old).map(|pod| &pod.spec).collect();
+        let old_spec = self.pods.get(old).cloned().unwrap_or_default();
+        let others: Vec<_> = self.pods.iter().filter(|(uid, _)| *uid != old).map(|(_, spec)| spec).collect();
         match capacity::node_shortage(&self.allocatable, &others, &old_spec, spec) {
             Some(resource) => Err(format!("node {name} has too little {resource} for it")),
             None => Ok(()),

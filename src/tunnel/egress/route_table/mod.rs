@@ -1,7 +1,8 @@
 //! Decides whether a target is an edge node, and which one. It does no I/O: watches feed it updates.
 //!
 //! A kubelet writes its own Node's addresses, so an edge node could list any address in order to receive its traffic.
-//! An edge node's claim therefore has a low priority, and that of an unclassified node has the lowest. The first rule that matches a target applies:
+//! An edge node's claim therefore has a low priority, and that of an unclassified node has the lowest. The first rule
+//! that matches a target applies:
 //!
 //! 1. A cloud node's name or address is dialled directly.
 //! 2. So is the address of a pod or a Service, and any address in a cloud node's pod range or in `--direct`.
