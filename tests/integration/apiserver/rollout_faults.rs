@@ -1,6 +1,6 @@
 //! One bad pod, node, tenant or ConfigMap in a rollout: the other nodes go on, and the cause is named.
 
-use crate::harness::local_api::{request, wait_until_listed};
+use crate::harness::local_api::{request, start_with_upgrade_available};
 use crate::harness::policy::{DENIAL, deny_in, deny_to_server};
 use crate::harness::simulated::{Behaviour, Effect, Fault, set_behaviour};
 use crate::harness::*;
@@ -75,10 +75,7 @@ fn pod_whose_calls_keep_failing_with_500_stops_no_other() {
 fn denied_request_reaches_the_operator_as_403_and_a_later_suspension_is_recorded() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
-    let till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
-    let pod = till.pod_name(node);
-    till.set_image("box:2");
-    wait_until_listed(node, &pod, "Available");
+    let (till, pod) = start_with_upgrade_available(&env, node);
     let _denial = deny_to_server(&env, "UPDATE", "pods/status", &pod);
 
     // On a busy machine the agent may answer before the server does.
@@ -97,10 +94,7 @@ fn wait_until_suspended(env: &TestEnv, node: &Node) {
 fn request_that_keeps_failing_with_500_does_not_keep_a_suspension_from_being_recorded() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
-    let till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
-    let pod = till.pod_name(node);
-    till.set_image("box:2");
-    wait_until_listed(node, &pod, "Available");
+    let (_, pod) = start_with_upgrade_available(&env, node);
     let _fault = Fault::new(Effect::Reject, "PATCH", &env.path("/api/v1", &format!("pods/{pod}")));
 
     wait_for_text(|| request(&env, node, &pod, "upgrade").is(200, "").to_string(), "injected fault");

@@ -3,15 +3,6 @@
 use crate::harness::simulated::{Behaviour, set_behaviour};
 use crate::harness::*;
 
-/// Calls kube-apiserver with the servers' account.
-fn as_server(env: &TestEnv, method: &str, path: &str, body: &Value) -> Reply {
-    let content_type = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
-    let caller = format!("--cert $PKI/admin.crt --key $PKI/admin.key -H Impersonate-User:{SERVER_ACCOUNT}");
-    let url = format!("https://10.77.0.1:6443{}", env.path("/api/v1", path));
-    let flags = format!("--cacert $PKI/ca.crt -X {method} -H Content-Type:application/{content_type} -d @-");
-    sh(format!("curl {caller} {flags} '{url}'")).stdin(body).reply()
-}
-
 /// A pull pod that a server has really created, in a form that can be created again.
 fn genuine_pull_pod(env: &TestEnv) -> Value {
     let till = DaemonSet::start(env, json!({STRATEGY: "auto"}));
@@ -33,7 +24,7 @@ fn try_create(env: &TestEnv, pod: &Value, changes: &Value) -> Reply {
         let target = if place == "container" { &mut pod["spec"]["containers"][0] } else { &mut pod[place] };
         json_patch::merge(target, change);
     }
-    as_server(env, "POST", "pods?dryRun=All", &pod)
+    Caller::server().dry_run().create(&env.path("/api/v1", "pods"), &pod)
 }
 
 #[test]
@@ -136,8 +127,9 @@ fn any_other_pod_is_admitted_only_as_a_dry_run() {
     let metadata = json!({"name": "shell", "annotations": {"holdfast.dev/trial": "true"}});
     let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "x"}]}});
 
-    as_server(&env, "POST", "pods?dryRun=All", &pod).is(201, "shell");
-    as_server(&env, "POST", "pods", &pod).is(403, "only pods that pull images");
+    let pods = env.path("/api/v1", "pods");
+    Caller::server().dry_run().create(&pods, &pod).is(201, "shell");
+    Caller::server().create(&pods, &pod).is(403, "only pods that pull images");
 }
 
 #[test]
@@ -151,9 +143,10 @@ fn forged_condition_lets_a_server_delete_no_pod_outside_managed_daemon_sets() {
 
     let forge_and_delete = |pod: &str, mut options: Value| {
         let outdated = json!({"status": {"conditions": [{"type": "PodNeedUpgrade", "status": "True"}]}});
-        as_server(&env, "PATCH", &format!("pods/{pod}/status"), &outdated).is(200, "PodNeedUpgrade");
+        let path = env.path("/api/v1", &format!("pods/{pod}"));
+        Caller::server().patch(&format!("{path}/status"), &outdated).is(200, "PodNeedUpgrade");
         options["dryRun"] = json!(["All"]);
-        as_server(&env, "DELETE", &format!("pods/{pod}"), &options)
+        Caller::server().delete_with(&path, &options)
     };
     forge_and_delete("bare", json!({})).is(403, "only its pull pods");
     forge_and_delete(&owned, json!({})).is(403, "only the pods of a DaemonSet that it manages");

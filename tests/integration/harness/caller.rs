@@ -38,6 +38,12 @@ impl Caller {
         self.call("DELETE", path, "json", "")
     }
 
+    /// kube-apiserver then ignores the query, so a dry run has to be among the `options`.
+    #[track_caller]
+    pub fn delete_with(&self, path: &str, options: &Value) -> Reply {
+        self.call("DELETE", path, "json", options)
+    }
+
     /// An array is sent as a JSON patch, and an object as a strategic merge patch.
     #[track_caller]
     pub fn patch(&self, path: &str, patch: &Value) -> Reply {

@@ -12,10 +12,7 @@ use crate::harness::*;
 fn offline_request_survives_a_kill_and_a_torn_write() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
-    let till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
-    let pod = till.pod_name(node);
-    till.set_image("box:2");
-    wait_until_listed(node, &pod, "Available");
+    let (till, pod) = start_with_upgrade_available(&env, node);
     node.go_offline();
     request(&env, node, &pod, "upgrade").is(200, "kept on the node");
     for torn in ["requests/999999999998.json", "requests/999999999999.json.tmp", "pods.json.tmp"] {
