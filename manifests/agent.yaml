@@ -28,6 +28,8 @@ spec:
         # The state directory on the host belongs to root. The container drops all capabilities.
         runAsUser: 0
         seccompProfile: {type: RuntimeDefault}
+        # SELinux lets no confined container write to a hostPath volume.
+        seLinuxOptions: {type: spc_t}
       containers:
         - name: agent
           image: holdfast

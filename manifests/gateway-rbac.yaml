@@ -1,6 +1,5 @@
-# The gateway's permissions. It runs with a kubeconfig for the user holdfast:gateway.
-#
-# This service account has no permissions. Its token only tells a server that the caller is a gateway.
+# The gateway's permissions. It runs under this service account or, as a static pod, with a kubeconfig for the user
+# holdfast:gateway. Either way, a token of the service account tells a server that the caller is a gateway.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -24,7 +23,9 @@ metadata:
   name: holdfast-gateway
   labels: {app.kubernetes.io/name: holdfast}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-gateway}
-subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: "holdfast:gateway"}]
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "holdfast:gateway"}
+  - {kind: ServiceAccount, name: holdfast-gateway, namespace: holdfast-system}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -37,6 +38,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-connection], verbs: [get]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [holdfast-gateway], verbs: [create]}
+  # Read which of the edge nodes' addresses may be redirected.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-edge-addresses], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -45,4 +48,6 @@ metadata:
   namespace: holdfast-system
   labels: {app.kubernetes.io/name: holdfast}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-gateway}
-subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: "holdfast:gateway"}]
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "holdfast:gateway"}
+  - {kind: ServiceAccount, name: holdfast-gateway, namespace: holdfast-system}

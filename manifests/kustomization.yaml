@@ -12,6 +12,7 @@ resources:
   - policies/server-pods.yaml
   - server.yaml
   - agent.yaml
+  - gateway.yaml
   - webhooks.yaml
 images:
   - name: holdfast

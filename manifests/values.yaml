@@ -3,14 +3,24 @@
 
 # Holdfast's container image. Required.
 image: ""
+# A Secret in holdfast-system with the credentials for that image's registry.
+imagePullSecret: ""
+# Runs a gateway on each cloud node, through which kubectl logs and Prometheus reach edge nodes.
+gateway: true
 # The number of servers.
 replicas: 2
-# The address that agents connect to, as HOST:PORT. Separate several with commas. By default agents use a NodePort on
-# the oldest cloud nodes.
+# The address that agents connect to, as HOST:PORT. Separate several with commas. By default agents use the tunnel
+# Service's load balancer, or else its NodePort on the oldest cloud nodes.
 tunnelAddress: ""
+# The Service holdfast-tunnel, which agents connect to.
+tunnelService:
+  # NodePort, LoadBalancer or ClusterIP. The default is NodePort.
+  type: ""
+  # For example, those that configure your cloud's load balancer.
+  annotations: {}
 # A Secret in holdfast-system with tls.crt, tls.key and ca.crt, to use instead of Holdfast's own CA.
 tlsSecret: ""
-# Ports on edge nodes, besides the kubelet's, that kube-apiserver may reach through the tunnel.
+# Ports on edge nodes, besides the kubelet's, that cloud nodes may reach through the tunnel.
 allowPorts: []
 # Turns on the kubelet port override, for a kube-apiserver whose flags cannot be changed.
 portRecord: false
@@ -20,7 +30,7 @@ nodePortMemory: ""
 serverMemoryLimit: ""
 # The names of the only nodes that the servers may run on.
 serverNodes: []
-# Runs the servers only on nodes with the label that `holdfast convert` gives to cloud nodes.
+# Runs the servers and the gateways only on nodes with the label that `holdfast convert` gives to cloud nodes.
 pinned: false
 
 # Deletes Nodes whose machine no longer exists.

@@ -122,7 +122,7 @@ webhooks:
         expression: >-
           ['apps.openyurt.io/upgrade-strategy', 'apps.openyurt.io/update-strategy', 'apps.openyurt.io/ota',
            'apps.openyurt.io/max-unavailable', 'holdfast.dev/paused', 'holdfast.dev/wave-label', 'holdfast.dev/waves',
-           'holdfast.dev/wave-soak', 'holdfast.dev/maintenance-window'].exists(k,
+           'holdfast.dev/wave-soak', 'holdfast.dev/maintenance-window', 'holdfast.dev/pre-pull'].exists(k,
             has(object.metadata.annotations) && k in object.metadata.annotations
               ? oldObject == null || !has(oldObject.metadata.annotations) || !(k in oldObject.metadata.annotations) ||
                 oldObject.metadata.annotations[k] != object.metadata.annotations[k] ||
@@ -144,11 +144,11 @@ webhooks:
         expression: >-
           [has(object.metadata.annotations) ? object.metadata.annotations.filter(k,
              request.namespace in ['kube-system', 'holdfast-system'] || !k.matches(
-               r'^(apps\.openyurt\.io/(up(grade|date)-strategy|ota|max-unavailable)|holdfast\.dev/(paused|waves|wave-(label|soak)|maintenance-window))$')) : [],
+               r'^(apps\.openyurt\.io/(up(grade|date)-strategy|ota|max-unavailable)|holdfast\.dev/(paused|waves|wave-(label|soak)|maintenance-window|pre-pull))$')) : [],
            has(object.metadata.labels) ? object.metadata.labels.map(k, k) : [],
            has(object.spec.template.metadata.annotations) ? object.spec.template.metadata.annotations.map(k, k) : [],
            has(object.spec.template.metadata.labels) ? object.spec.template.metadata.labels.map(k, k) : []
-          ].exists(keys, keys.exists(k, k.matches('(?i)yurt|holdf|fast|upgr|stra|tegy|unav|lable|maint|ndow|wave|paus|/ota$')))
+          ].exists(keys, keys.exists(k, k.matches('(?i)yurt|holdf|fast|upgr|stra|tegy|unav|lable|maint|ndow|wave|paus|pre.?pul|/ota$')))
 ---
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService

@@ -19,8 +19,12 @@ pub const TOKEN_AUDIENCE: &str = "holdfast.dev/tunnel";
 pub const FIELD_MANAGER: &str = "holdfast";
 /// The agent's state directory on a node.
 pub const STATE_DIR: &str = "/var/lib/holdfast";
+/// The SELinux type of a container that may use hostPath volumes. A host without SELinux ignores it.
+pub const SELINUX_HOST_ACCESS: &str = "spc_t";
 /// The port that a kubelet listens on by default.
 pub const KUBELET_PORT: u16 = 10250;
+/// The port on a cloud node to which the gateway DaemonSet redirects connections.
+pub const GATEWAY_PORT: u16 = 10272;
 /// The ports that replace a Node's kubelet port under the kubelet port override. Each replica claims one.
 pub const TUNNEL_PORTS: RangeInclusive<u16> = 10351..=10550;
 
@@ -30,7 +34,7 @@ pub mod object {
     pub const SERVER: &str = "holdfast-server";
     /// Both the agents' DaemonSet and their service account.
     pub const AGENT: &str = "holdfast-agent";
-    /// The service account whose token a gateway authenticates with.
+    /// Both the gateway DaemonSet, and the service account whose token every gateway authenticates with.
     pub const GATEWAY: &str = "holdfast-gateway";
     /// The Service through which kube-apiserver reaches the webhooks and the aggregated API.
     pub const SERVICE: &str = "holdfast";
@@ -48,6 +52,8 @@ pub mod object {
     pub const SETTINGS: &str = "holdfast-settings";
     /// The ConfigMap with what agents need in order to connect. The leader writes it.
     pub const CONNECTION: &str = "holdfast-connection";
+    /// The ConfigMap with the addresses that the gateway DaemonSet may redirect. The leader writes it.
+    pub const EDGE_ADDRESSES: &str = "holdfast-edge-addresses";
     /// The ConfigMap with the NodePorts that Services have recently released.
     pub const NODE_PORTS: &str = "holdfast-node-ports";
     /// The admission policy that locks revoked nodes out, and its binding.
@@ -72,7 +78,7 @@ pub mod label {
     }
 }
 
-/// Keys in the settings and connection ConfigMaps.
+/// Keys in Holdfast's ConfigMaps.
 pub mod entry {
     /// Where agents connect to.
     pub const TUNNEL_ADDRESS: &str = "tunnel-address";
@@ -84,6 +90,8 @@ pub mod entry {
     pub const KUBELET_PORT_OVERRIDE: &str = "port-record";
     /// The CA bundle with which clients verify the servers.
     pub const CA: &str = "ca.crt";
+    /// The edge nodes' IP addresses, one on each line.
+    pub const ADDRESSES: &str = "addresses";
 }
 
 /// Annotations on a Service.
@@ -112,9 +120,21 @@ pub mod daemon_set {
     pub const WAVE_SOAK: &str = "holdfast.dev/wave-soak";
     /// The times at which an automatic rollout may replace pods.
     pub const WINDOW: &str = "holdfast.dev/maintenance-window";
+    /// `false` replaces a pod without pulling its new images first.
+    pub const PRE_PULL: &str = "holdfast.dev/pre-pull";
     /// Every annotation that Holdfast reads on a DaemonSet.
-    pub const ALL: [&str; 9] =
-        [UPGRADE_STRATEGY, UPDATE_STRATEGY, OTA, MAX_UNAVAILABLE, PAUSED, WAVE_LABEL, WAVES, WAVE_SOAK, WINDOW];
+    pub const ALL: [&str; 10] = [
+        UPGRADE_STRATEGY,
+        UPDATE_STRATEGY,
+        OTA,
+        MAX_UNAVAILABLE,
+        PAUSED,
+        WAVE_LABEL,
+        WAVES,
+        WAVE_SOAK,
+        WINDOW,
+        PRE_PULL,
+    ];
 
     /// The condition in `status` that reports the rollout's progress.
     pub const ROLLED_OUT: &str = "RolledOut";
@@ -137,6 +157,8 @@ pub mod node {
     pub const CONVERTED: &str = "holdfast.dev/converted";
     /// The taint of a node whose machine is stopped. Cloud controller managers set the same one.
     pub const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
+    /// The taint that `convert --edge-taint` puts on edge nodes.
+    pub const EDGE_TAINT: &str = "holdfast.dev/edge";
     /// The annotation with the time zone in which maintenance windows apply to this node.
     pub const TIME_ZONE: &str = "holdfast.dev/time-zone";
     /// The annotation that lists the DaemonSets whose upgrades are suspended on this node.

@@ -22,12 +22,12 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
             &["web", "pki"],
             &["net"],
             &["k8s"],
-            &["keys", "parse", "timer"],
+            &["keys", "parse", "timer", "disk"],
         ],
     ),
-    ("admin", &[&["convert", "doctor"], &["revoke"], &["install"]]),
+    ("admin", &[&["doctor"], &["convert", "egress"], &["revoke", "edge_services", "kubelet_proxies"], &["install"]]),
     ("control_plane", &[&["server"], &["api", "admission"], &["upgrade"], &["node", "nodeport"]]),
-    ("edge", &[&["node_setup"], &["agent", "kubelet_proxy"], &["store"]]),
+    ("edge", &[&["node_setup"], &["agent", "kubelet_proxy"], &["store", "kubeconfig"]]),
     ("tunnel", &[&["tests"], &["server", "egress"], &["registry"], &["transport"]]),
 ];
 

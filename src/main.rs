@@ -5,7 +5,7 @@
 //! - [`cli`] parses the command line and prints results.
 //! - [`admin`] runs on the operator's machine: `install`, `convert` and `doctor`.
 //! - [`control_plane`] runs in the server Deployment: the webhooks, the aggregated API and the controllers.
-//! - [`gateway`] runs beside kube-apiserver, and sends its connections to edge kubelets through the tunnel.
+//! - [`gateway`] runs on cloud nodes, and sends their connections to edge nodes through the tunnel.
 //! - [`edge`] runs on edge nodes: the agent, the kubelet proxy and the node setup Job.
 //!
 //! The other modules are libraries that those components share. `docs/architecture.md` explains how they fit together.
@@ -17,6 +17,7 @@ mod cli;
 #[cfg(test)]
 mod compatibility;
 mod control_plane;
+mod disk;
 mod edge;
 #[cfg(any(test, fuzzing))]
 mod fuzz;

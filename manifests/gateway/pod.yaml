@@ -13,6 +13,8 @@ spec:
     # The kubeconfig and the socket's directory belong to root. The container drops all capabilities.
     runAsUser: 0
     seccompProfile: {type: RuntimeDefault}
+    # SELinux lets no confined container use a hostPath volume.
+    seLinuxOptions: {type: spc_t}
   containers:
     - name: gateway
       image: holdfast

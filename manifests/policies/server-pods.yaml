@@ -48,7 +48,8 @@ spec:
           variables.spec.containers.all(c,
             c.all(field, field in variables.containerFields) && c.?command.orValue([]) == ['/dev/null/holdfast-pull'] &&
             c.terminationMessagePath == '/dev/termination-log'))
-      message: Holdfast may create only pods that pull images and run nothing
+      message: >-
+        Holdfast may create only pods that pull images and run nothing; a mutating webhook may have added a container to this one
       reason: Forbidden
     - expression: >-
         variables.deletes || (
@@ -69,7 +70,9 @@ spec:
           variables.spec.containers.all(c,
             c.?env.orValue([]).all(e, e.?valueFrom.orValue({}).all(source, source in ['fieldRef', 'resourceFieldRef'])) &&
             c.?volumeMounts.orValue([]).all(m, m.mountPath.startsWith('/var/run/secrets/') && !m.mountPath.contains('..'))))
-      message: a pull pod may use no volume, token, ConfigMap or Secret, except for image pull secrets
+      message: >-
+        a pull pod may use no volume, token, ConfigMap or Secret, except for image pull secrets; a mutating webhook may have
+        added one
       reason: Forbidden
     # A pod that has a controller is adopted by no other. Other labels and annotations are allowed, because many clusters add
     # their own to every pod. What those make a webhook inject has to pass the rules above.

@@ -9,3 +9,6 @@ patches:
       kind: ConfigMap
       metadata: {name: holdfast-settings, namespace: holdfast-system}
       data: {port-record: "true"}
+  - target: {kind: DaemonSet, name: holdfast-gateway}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: HOLDFAST_PORT_RECORD, value: "true"}}

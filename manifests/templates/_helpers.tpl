@@ -5,7 +5,7 @@ A template cannot return a value, so each helper changes a dict that it is given
 
 {{- /*
 Reads the setting .setting from the chart's .values into the dict .result, under the setting's key.
-A stored setting becomes a string, as in the ConfigMap, and is left out if it is empty or false.
+A stored setting becomes a string, as in the ConfigMap, and is left out if it is empty or has its default.
 */}}
 {{- define "holdfast.readSetting" }}
   {{- $value := .values }}
@@ -15,6 +15,12 @@ A stored setting becomes a string, as in the ConfigMap, and is left out if it is
 
   {{- if .setting.transient }}
     {{- $_ := set .result .setting.key $value }}
+  {{- else if .setting.onByDefault }}
+    {{- if not $value }}
+      {{- $_ := set .result .setting.key "false" }}
+    {{- end }}
+  {{- else if and $value (kindIs "map" $value) }}
+    {{- $_ := set .result .setting.key (toRawJson $value) }}
   {{- else if and $value (kindIs "slice" $value) }}
     {{- $_ := set .result .setting.key (join "," $value) }}
   {{- else if $value }}
@@ -22,9 +28,10 @@ A stored setting becomes a string, as in the ConfigMap, and is left out if it is
   {{- end }}
 {{- end }}
 
-{{- /* Sets .result.value to a copy of .template in which .value replaces each "$VALUE". */}}
+{{- /* Sets .result.value to a copy of .template in which .value replaces each "$VALUE" or "$JSON". */}}
 {{- define "holdfast.substitute" }}
   {{- $json := dict "value" .template | toJson | replace (quote "$VALUE") (toJson .value) }}
+  {{- $json = replace (quote "$JSON") (toString .value) $json }}
   {{- $_ := set .result "value" (fromJson $json).value }}
 {{- end }}
 
@@ -62,7 +69,8 @@ A stored setting becomes a string, as in the ConfigMap, and is left out if it is
 {{- /* Applies the patches and webhooks of .setting, whose value is .value, to .object. .files is the chart's files. */}}
 {{- define "holdfast.applySetting" }}
   {{- range .setting.patches }}
-    {{- if eq .kind $.object.kind }}
+    {{- $isTarget := and (eq .kind $.object.kind) (or (not .name) (eq .name $.object.metadata.name)) }}
+    {{- if and $isTarget (or (not .when) (eq .when $.value)) }}
       {{- include "holdfast.applyPatch" (dict "object" $.object "patch" . "value" $.value) }}
     {{- end }}
   {{- end }}

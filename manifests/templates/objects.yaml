@@ -16,6 +16,7 @@
 {{- /* Work out the ConfigMap's data, the settings that change a manifest, and the files to render. */}}
 {{- $stored := dict }}
 {{- $active := list }}
+{{- $omitted := list }}
 {{- $files := (.Files.Get "kustomization.yaml" | fromYaml).resources }}
 {{- range $settings }}
   {{- if hasKey $values .key }}
@@ -25,6 +26,7 @@
     {{- if hasKey $values (.requires | default .key) }}
       {{- $active = append $active . }}
       {{- $files = concat $files (.resources | default list) }}
+      {{- $omitted = concat $omitted (.omits | default list) }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -40,7 +42,8 @@
   {{- end }}
 
   {{- /* Helm cannot own the namespace in which it stores the release. */}}
-  {{- if not (and (eq $object.kind "Namespace") (eq $object.metadata.name $.Release.Namespace)) }}
+  {{- $holdsRelease := and (eq $object.kind "Namespace") (eq $object.metadata.name $.Release.Namespace) }}
+  {{- if not (or $holdsRelease (has (dict "kind" $object.kind "name" $object.metadata.name) $omitted)) }}
 ---
 {{ toYaml $object }}
   {{- end }}

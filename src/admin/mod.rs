@@ -2,5 +2,8 @@
 
 pub mod convert;
 pub mod doctor;
+mod edge_services;
+pub mod egress;
 pub mod install;
+mod kubelet_proxies;
 pub mod revoke;

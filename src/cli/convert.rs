@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use kube::Client;
 
-use super::TIMED_OUT;
 use super::output::{Progress, confirm, note, say};
-use crate::admin::convert::{Conversion, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
+use super::{TIMED_OUT, daemon};
+use crate::admin::convert::{Conversion, EdgeTaint, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
 use crate::admin::install::Choices;
 use crate::edge::node_setup::CacheOptions;
 use crate::parse::{Strict, parse_duration};
@@ -55,9 +55,26 @@ pub struct Convert {
     /// Select autonomous nodes by label
     #[arg(long, value_name = "SELECTOR")]
     autonomous_node_selector: Option<String>,
+    /// Taint the edge nodes with holdfast.dev/edge, so that the scheduler keeps other pods off them [default: as they are]
+    #[arg(long, value_name = "EFFECT", ignore_case = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "NoSchedule")]
+    edge_taint: Option<EdgeTaint>,
+    /// Change only the nodes, and leave the installation as it is; implied if Helm, Argo CD or Flux manages it
+    #[arg(long)]
+    nodes_only: bool,
+    /// Keep running, and convert each node that matches --edge-node-selector when it joins; implies --nodes-only
+    #[arg(long, requires_all = ["edge_node_selector", "yes"])]
+    #[arg(conflicts_with_all = ["edge_nodes", "cloud_nodes", "cloud_node_selector", "dry_run"])]
+    watch: bool,
     /// Holdfast's container image [default: the installed one]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
+    /// A Secret in holdfast-system with the credentials for that image's registry [default: as installed]
+    #[arg(long, value_name = "NAME")]
+    image_pull_secret: Option<String>,
+    /// Run a gateway on each cloud node, through which kubectl logs reaches edge nodes [default: as installed, or true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    gateway: Option<String>,
     /// The address that agents connect to [default: as installed, or a NodePort on the cloud nodes]
     #[arg(long, value_name = "HOST:PORT")]
     tunnel_address: Option<String>,
@@ -103,25 +120,39 @@ impl SharedFlags {
 }
 
 pub async fn convert(options: Convert, client: Client) -> anyhow::Result<ExitCode> {
-    let choices =
-        Choices { image: options.image, tunnel_address: options.tunnel_address, pin: true, ..Default::default() };
+    let choices = Choices {
+        image: options.image,
+        image_pull_secret: options.image_pull_secret,
+        gateway: options.gateway,
+        tunnel_address: options.tunnel_address,
+        pin: true,
+        ..Default::default()
+    };
     let conversion = Conversion {
         client,
         cloud: NodeSelection { names: options.cloud_nodes, selector: options.cloud_node_selector },
         edge: NodeSelection { names: options.edge_nodes, selector: options.edge_node_selector },
         autonomous: NodeSelection { names: options.autonomous_nodes, selector: options.autonomous_node_selector },
+        edge_taint: options.edge_taint,
         choices,
+        nodes_only: options.nodes_only || options.watch,
         cache: options.cache,
         options: options.shared.run_options(),
     };
 
+    if options.watch {
+        let reporter = Reporter::new(Progress::as_lines());
+        daemon::start()?.run_until_cancelled(conversion.run_on_join(&reporter)).await.transpose()?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
     let plan = conversion.plan().await?;
-    options.shared.show_and_confirm(&plan.describe(), &[])?;
+    options.shared.show_and_confirm(&plan.describe(), &plan.warnings)?;
     if options.shared.dry_run {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let reporter = Reporter::new(plan.node_count())?;
+    let reporter = Reporter::new(Progress::new(plan.node_count())?);
     conversion.run(plan, &reporter).await?;
     Ok(reporter.finish())
 }
@@ -140,7 +171,7 @@ pub async fn revert(options: Revert, client: Client) -> anyhow::Result<ExitCode>
         return Ok(ExitCode::SUCCESS);
     }
 
-    let reporter = Reporter::new(plan.node_count())?;
+    let reporter = Reporter::new(Progress::new(plan.node_count())?);
     reversion.run(&reporter).await?;
     Ok(reporter.finish())
 }
@@ -153,8 +184,8 @@ struct Reporter {
 }
 
 impl Reporter {
-    fn new(node_count: usize) -> anyhow::Result<Self> {
-        Ok(Self { progress: Progress::new(node_count)?, failed: Cell::new(0), retryable: Cell::new(0) })
+    fn new(progress: Progress) -> Self {
+        Self { progress, failed: Cell::new(0), retryable: Cell::new(0) }
     }
 
     /// Prints a summary if any node did not finish, and returns the exit code.

@@ -2,8 +2,7 @@
 
 use std::process::ExitCode;
 
-use kube::Client;
-
+use super::kube_flags::Scope;
 use super::output::{self, Format, print_as, say};
 use crate::admin::doctor::{self, Finding, Status};
 
@@ -18,8 +17,8 @@ pub struct Options {
     output: Option<Format>,
 }
 
-pub async fn run(options: Options, client: Client) -> anyhow::Result<ExitCode> {
-    let findings = doctor::examine(&client).await?;
+pub async fn run(options: Options, scope: Scope) -> anyhow::Result<ExitCode> {
+    let findings = doctor::examine(&scope.client, scope.namespace.as_deref()).await?;
 
     match options.output {
         Some(format) => print_as(format, &findings)?,

@@ -75,10 +75,7 @@ pub struct Scope {
 impl Scope {
     /// The API for the objects of kind `K` in this scope.
     pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
-        match &self.namespace {
-            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
-            None => Api::all(self.client.clone()),
-        }
+        k8s::scoped_api(&self.client, self.namespace.as_deref())
     }
 
     /// The scope as a phrase for messages, such as "in namespace shop".

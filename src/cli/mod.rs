@@ -15,6 +15,7 @@ mod completion;
 mod convert;
 mod daemon;
 mod doctor;
+mod egress;
 mod install;
 mod kube_flags;
 mod nodes;
@@ -135,6 +136,10 @@ enum Command {
     /// Check the installation for problems, and suggest a fix for each
     Doctor(doctor::Options),
 
+    /// Print the kubeadm configuration for reaching edge nodes that share an IP address
+    #[command(subcommand, after_help = egress::STEPS)]
+    Egress(egress::Command),
+
     /// Print a shell completion script
     Completion(completion::Options),
 
@@ -144,7 +149,7 @@ enum Command {
     /// Run the agent, which connects its node to the servers (on an edge node)
     Agent(agent::Options),
 
-    /// Run the gateway, which tunnels logs, exec and port-forward to edge nodes (beside kube-apiserver)
+    /// Run the gateway, which tunnels logs, exec and port-forward to edge nodes (on a cloud node)
     Gateway(gateway::Options),
 
     /// Run the caching kubelet proxy, which lets its node reboot while offline (on an edge node)
@@ -215,7 +220,8 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
         Command::Resume(options) => upgrade::resume(options, kube.connect().await?).await,
         Command::Rollout(command) => rollout::run(command, kube.connect().await?).await,
         Command::Nodes(options) => nodes::run(options, kube.connect().await?.client).await.map(success),
-        Command::Doctor(options) => doctor::run(options, kube.connect().await?.client).await,
+        Command::Doctor(options) => doctor::run(options, kube.connect().await?).await,
+        Command::Egress(command) => egress::run(command, kube.connect().await?.client).await.map(success),
         Command::Completion(options) => completion::print_script(&options).map(success),
 
         Command::Server(options) => {

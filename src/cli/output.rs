@@ -111,16 +111,21 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Never draws a bar.
+    pub fn as_lines() -> Self {
+        Self { bar: None }
+    }
+
     pub fn new(total: usize) -> anyhow::Result<Self> {
         if !std::io::stdout().is_terminal() {
-            return Ok(Self { bar: None });
+            return Ok(Self::as_lines());
         }
 
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
         let bar = ProgressBar::with_draw_target(Some(total as u64), ProgressDrawTarget::stdout()).with_style(style);
         // A terminal that cannot draw a bar would show none of its messages either.
         if bar.is_hidden() {
-            return Ok(Self { bar: None });
+            return Ok(Self::as_lines());
         }
 
         bar.enable_steady_tick(REDRAW_INTERVAL);

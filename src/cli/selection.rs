@@ -12,6 +12,7 @@ use kube::api::ListParams;
 use kube::core::Selector;
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
+use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -20,8 +21,8 @@ use super::kube_flags::{Scope, parse_object_name};
 use crate::control_plane::upgrade::rollout::read_report;
 use crate::k8s::{self, Update, describe_error, status_code};
 use crate::keys;
-use crate::upgrade_api::PodUpgrade;
 use crate::upgrade_api::policy::Policy;
+use crate::upgrade_api::{NODE_SELECTOR, PodUpgrade};
 
 /// How long to wait for the rollout controller to update the pods of a DaemonSet that changed a moment ago.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -141,10 +142,35 @@ impl Selection {
     /// Lists the pods, sorted by namespace, DaemonSet and node.
     pub async fn list(&self) -> Result<Vec<PodUpgrade>, ListError> {
         let params = ListParams::default().labels_from(&self.labels);
-        let mut pods = self.api.list(&params).await?.items;
+        Ok(self.select_and_sort(self.api.list(&params).await?.items))
+    }
+
+    /// Lists the pods on the nodes that match a label selector. It needs no permission to read Nodes.
+    pub async fn list_on_nodes(&self, node_selector: &str) -> Result<Vec<PodUpgrade>, ListError> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct List {
+            node_selector: Option<String>,
+            items: Vec<PodUpgrade>,
+        }
+
+        let query = form_urlencoded::Serializer::new(String::new())
+            .append_pair("labelSelector", &self.labels.to_string())
+            .append_pair(NODE_SELECTOR, node_selector)
+            .finish();
+        let request = http::Request::get(format!("{}?{query}", self.api.resource_url())).body(Vec::new());
+        let list: List = self.api.clone().into_client().request(request.map_err(kube::Error::HttpError)?).await?;
+
+        match list.node_selector {
+            Some(_) => Ok(self.select_and_sort(list.items)),
+            None => Err(ListError::Other("the servers are too old for a node selector; upgrade Holdfast".into())),
+        }
+    }
+
+    fn select_and_sort(&self, mut pods: Vec<PodUpgrade>) -> Vec<PodUpgrade> {
         pods.retain(|pod| self.includes(pod));
         pods.sort_by_cached_key(|pod| (pod.namespace(), pod.status.daemon_set.clone(), pod.status.node.clone()));
-        Ok(pods)
+        pods
     }
 
     /// Watches the pods until the handle is dropped. The receiver's first change is the initial list.

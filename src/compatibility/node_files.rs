@@ -8,8 +8,8 @@ use super::fixtures::{Fixtures, assert_keeps, assert_round_trip, files_below, it
 use crate::edge::agent::outbox::Outbox;
 use crate::edge::agent::pods::Pods;
 use crate::edge::agent::{self, inhibit};
+use crate::edge::kubeconfig::Kubeconfig;
 use crate::edge::kubelet_proxy::request_info::RequestInfo;
-use crate::edge::node_setup::kubeconfig::Kubeconfig;
 use crate::edge::node_setup::{CacheOptions, CacheSetup, change, files, manifests};
 use crate::edge::store::key::CacheKey;
 use crate::edge::store::{Origin, Store};
@@ -106,8 +106,8 @@ pub async fn kubelet_kubeconfig_and_static_pods_are_recognized(fixtures: &Fixtur
 
     let original = Kubeconfig::read(&original_path).unwrap();
     assert_eq!(original.text, fixtures.text("node/cache/kubelet.conf.original"));
-    let switched = original.through_cache(&manifests::serving_certificate_path()).unwrap();
-    assert_eq!(switched, fixtures.text("node/kubernetes/kubelet.conf"));
+    // That release kept no copy of kube-apiserver's address in the file, so only the original can be restored.
+    assert!(Kubeconfig::read(&kubernetes.path().join("kubelet.conf")).is_err());
 
     let cache_setup: CacheSetup = fixtures.parse("node/cache/proven.json");
     let wanted = CacheOptions::default().setup(Some(&cache_setup), &cache_setup.image).unwrap();

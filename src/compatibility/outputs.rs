@@ -49,7 +49,7 @@ pub async fn nodes_output_keeps_its_keys(fixtures: &Fixtures) {
 /// Findings are only ever written, so this compares the recorded ones with today's for a broken installation.
 pub async fn doctor_output_keeps_its_keys_and_checks(fixtures: &Fixtures) {
     let client = ApiServer::with_objects([fixtures.json("cluster/configmaps/settings-installed.json")]).client();
-    let findings = json!(doctor::examine(&client).await.unwrap());
+    let findings = json!(doctor::examine(&client, None).await.unwrap());
 
     let keys_of = |finding: &Value| finding.as_object().unwrap().keys().cloned().collect::<BTreeSet<_>>();
     let checks: Vec<_> = items(&findings).iter().map(|finding| &finding["check"]).collect();

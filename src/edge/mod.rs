@@ -5,15 +5,19 @@
 //! | [`agent`] | A DaemonSet's pod | Keeps the tunnel open, approves pod replacements and serves the local API |
 //! | [`kubelet_proxy`] | An optional static pod | Proxies the kubelet's API requests, and answers from disk when offline |
 //! | [`node_setup`] | A Job and a short-lived static pod | Checks a node, and installs or removes the kubelet proxy |
-//! | [`store`] | Part of the other three | Writes files safely, and keeps the kubelet proxy's objects on disk |
+//! | [`kubeconfig`] | Part of the kubelet proxy and node setup | Reads and rewrites the kubelet's kubeconfig |
+//! | [`store`] | Part of the kubelet proxy | Keeps its objects on disk |
 //!
 //! An edge node can lose power at any instant, and can stay offline across several releases of Holdfast. Every file
 //! name and file format in these modules is therefore a compatibility promise.
 
 pub mod agent;
+pub(crate) mod kubeconfig;
 pub mod kubelet_proxy;
 pub mod node_setup;
 pub(crate) mod store;
 
+/// The loopback port at which the kubelet reaches the kubelet proxy.
+const KUBELET_PROXY_PORT: u16 = 10269;
 /// The loopback port of the kubelet proxy's metrics and probes, which the agent and node setup call too.
 const KUBELET_PROXY_METRICS_PORT: u16 = 10270;

@@ -1,97 +1,134 @@
-//! The gateway's part of the kubelet port override (`--port-record`).
+//! Captures connections to edge nodes with nftables, for callers that know nothing of the gateway.
 //!
-//! With the override, each edge Node reports a tunnel port as its kubelet's port. This module keeps an nftables table
-//! that redirects this host's connections to those ports, at edge nodes' addresses, to a listener on loopback. The
-//! listener asks the kernel for each connection's original destination, and passes it to the [`Router`].
+//! A table on the host changes the destination of those connections to one of the gateway's listeners. The listener
+//! asks the kernel for each connection's original destination, and passes it to the [`Router`].
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use tokio::io::AsyncWriteExt;
+use anyhow::{Context, bail};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
-use tracing::{Instrument, info_span, warn};
+use tokio::time::sleep;
+use tracing::{Instrument, info_span};
 
-use crate::keys::TUNNEL_PORTS;
+use super::node_scope::NodeScope;
+use super::rules::Rules;
+use crate::keys::{GATEWAY_PORT, TUNNEL_PORTS};
+use crate::net::nftables::Table;
 use crate::net::{Socket, accept, thread};
 use crate::tunnel::egress::Router;
 
-/// Creates the table before deleting it, so that it succeeds whether or not the table existed. nft runs a whole script
-/// as one transaction.
-const DELETE_TABLE_SCRIPT: &str = "table inet holdfast\ndelete table inet holdfast\n";
-/// The delay after a change, so that a burst of changes needs only one run of nft.
+/// The two kinds of gateway have a table each, so both can run on one host.
+const DAEMON_SET_TABLE: &str = "holdfast_gateway";
+const PORT_OVERRIDE_TABLE: &str = "holdfast";
+/// The delay after a change, so that a burst of changes needs only one update.
 const DEBOUNCE_DELAY: Duration = Duration::from_millis(200);
-/// The table is rewritten after this long without a change, because a reload of the firewall may have flushed it.
-const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
+/// The table is rewritten after this long without a change. On an old kernel, a reload of the firewall may flush it.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Starts the loopback listeners, creates the nftables table, and keeps the table up to date in `tasks`.
-pub async fn start(tasks: &mut JoinSet<()>, router: Arc<Router>) -> anyhow::Result<()> {
-    let ipv4 = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
-    let mut listeners = vec![start_listener(tasks, ipv4, router.clone())?];
-    // The host may have no IPv6.
-    if let Ok(ipv6) = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)) {
-        listeners.push(start_listener(tasks, ipv6, router.clone())?);
-    }
-
-    // Writing an empty table first makes the start-up fail if nft is missing or not permitted.
-    run_nft(&table_script(&listeners, &BTreeSet::new())).await?;
-    tasks.spawn(reconcile_table(router, listeners));
-    Ok(())
+pub struct Redirect {
+    router: Arc<Router>,
+    table: Table,
+    listeners: Vec<SocketAddr>,
+    ports: BTreeSet<u16>,
+    /// `None` if only the host's own connections are redirected.
+    scope: Option<NodeScope>,
 }
 
-/// Deletes the nftables table, if it exists.
-pub async fn remove_table() -> anyhow::Result<()> {
-    run_nft(DELETE_TABLE_SCRIPT).await
+impl Redirect {
+    /// For the gateway DaemonSet: redirects the connections of a node and its pods to `ports`.
+    pub async fn for_node(
+        tasks: &mut JoinSet<()>,
+        router: Arc<Router>,
+        scope: NodeScope,
+        node_ips: &[IpAddr],
+        ports: BTreeSet<u16>,
+    ) -> anyhow::Result<Self> {
+        let listen = |ip: &IpAddr| start_listener(tasks, (*ip, GATEWAY_PORT).into(), router.clone());
+        let listeners = node_ips.iter().map(listen).collect::<anyhow::Result<_>>()?;
+        Ok(Self { router, table: Table::create(DAEMON_SET_TABLE).await?, listeners, ports, scope: Some(scope) })
+    }
+
+    /// For `--port-record` alone: redirects this host's connections to the ports of the kubelet port override.
+    pub async fn for_port_override(tasks: &mut JoinSet<()>, router: Arc<Router>) -> anyhow::Result<Self> {
+        let mut listeners = vec![start_listener(tasks, (Ipv4Addr::LOCALHOST, 0).into(), router.clone())?];
+        // The host may have no IPv6.
+        listeners.extend(start_listener(tasks, (Ipv6Addr::LOCALHOST, 0).into(), router.clone()).ok());
+
+        let table = Table::create(PORT_OVERRIDE_TABLE).await?;
+        Ok(Self { router, table, listeners, ports: TUNNEL_PORTS.collect(), scope: None })
+    }
+
+    /// Keeps the table up to date, and calls `on_current` whenever it is. It returns only with an error.
+    pub async fn keep_current(&mut self, on_current: impl Fn()) -> anyhow::Result<()> {
+        let mut applied = None;
+        loop {
+            // Subscribe before reading, so that no change is missed.
+            let routes_changed = self.router.next_change();
+            let desired = self.desired_rules();
+
+            if applied.as_ref() != Some(&desired) {
+                let span = info_span!("reconcile_nftables", addresses = desired.destinations.len());
+                self.table.replace(&desired.render(&self.listeners)).instrument(span).await?;
+                applied = Some(desired);
+            }
+            if self.router.has_synced() {
+                on_current();
+            }
+
+            let scope_changed = async {
+                match &mut self.scope {
+                    Some(scope) => scope.changed().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                () = routes_changed => {}
+                () = scope_changed => {}
+                () = sleep(RESYNC_INTERVAL) => applied = None,
+                () = self.table.until_lost() => bail!("nft has exited"),
+            }
+            sleep(DEBOUNCE_DELAY).await;
+        }
+    }
+
+    fn desired_rules(&mut self) -> Rules {
+        let mut rules =
+            Rules { destinations: self.router.edge_addresses(), ports: self.ports.clone(), pod_sources: Vec::new() };
+        if let Some(scope) = &mut self.scope {
+            scope.narrow(&mut rules);
+        }
+        rules
+    }
+
+    /// Removes the table, after which connections take the host's own routes again.
+    pub async fn stop(self) -> anyhow::Result<()> {
+        self.table.remove().await
+    }
 }
 
 /// Serves redirected connections on the tunnel thread. Returns the listener's address.
-fn start_listener(
-    tasks: &mut JoinSet<()>,
-    listener: std::net::TcpListener,
-    router: Arc<Router>,
-) -> anyhow::Result<SocketAddr> {
+fn start_listener(tasks: &mut JoinSet<()>, address: SocketAddr, router: Arc<Router>) -> anyhow::Result<SocketAddr> {
+    let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
     listener.set_nonblocking(true)?;
     let listener = thread::with(|| TcpListener::from_std(listener))?;
 
-    let accept_loop = async move { accept::each(|| listener.accept(), |(tcp, _)| serve(router.clone(), tcp)).await };
-    thread::with(|| tasks.spawn(accept_loop));
-    Ok(address)
-}
-
-/// Runs forever, and rewrites the table when the set of edge addresses changes.
-async fn reconcile_table(router: Arc<Router>, listeners: Vec<SocketAddr>) {
-    let mut applied = BTreeSet::new();
-    let mut is_resync_due = false;
-    loop {
-        // Subscribe before reading, so that no change is missed.
-        let next_change = router.next_change();
-        let desired = router.edge_addresses();
-
-        if desired != applied || is_resync_due {
-            let span = info_span!("reconcile_nftables", addresses = desired.len());
-            match run_nft(&table_script(&listeners, &desired)).instrument(span.clone()).await {
-                Ok(()) => applied = desired,
-                Err(error) => span.in_scope(|| warn!(error = format!("{error:#}"), "cannot update the nftables table")),
+    let serve = move |(tcp, _): (TcpStream, _)| {
+        // A connection that was made to the listener itself leads nowhere.
+        let target = original_destination(&tcp).filter(|target| *target != address);
+        let router = router.clone();
+        async move {
+            if let Some(target) = target {
+                router.serve_redirected(Socket::new(tcp), target).await;
             }
         }
-
-        is_resync_due = timeout(RESYNC_INTERVAL, next_change).await.is_err();
-        sleep(DEBOUNCE_DELAY).await;
-    }
-}
-
-/// Serves one connection. One that was not redirected from a tunnel port is closed.
-async fn serve(router: Arc<Router>, tcp: TcpStream) {
-    let Some(target) = original_destination(&tcp) else { return };
-    if TUNNEL_PORTS.contains(&target.port()) {
-        router.serve_redirected(Socket::new(tcp), target).await;
-    }
+    };
+    thread::with(|| tasks.spawn(async move { accept::each(|| listener.accept(), serve).await }));
+    Ok(address)
 }
 
 /// The address that the client dialled, before nftables redirected the connection.
@@ -106,41 +143,4 @@ fn original_destination(tcp: &TcpStream) -> Option<SocketAddr> {
 #[cfg(not(target_os = "linux"))]
 fn original_destination(_: &TcpStream) -> Option<SocketAddr> {
     None
-}
-
-/// Builds the nft script that replaces the table with one that redirects `edge_addresses` to `listeners`.
-fn table_script(listeners: &[SocketAddr], edge_addresses: &BTreeSet<IpAddr>) -> String {
-    let rules: String = listeners.iter().filter_map(|listener| redirect_rule(listener, edge_addresses)).collect();
-    let chain = format!("chain kubelets {{\ntype nat hook output priority -100\n{rules}}}\n");
-    format!("{DELETE_TABLE_SCRIPT}table inet holdfast {{\n{chain}}}\n")
-}
-
-/// Builds the rule for the listener's IP family, or returns `None` if no edge address is of that family.
-fn redirect_rule(listener: &SocketAddr, edge_addresses: &BTreeSet<IpAddr>) -> Option<String> {
-    let same_family = edge_addresses.iter().filter(|ip| ip.is_ipv4() == listener.is_ipv4());
-    let addresses: Vec<_> = same_family.map(IpAddr::to_string).collect();
-    if addresses.is_empty() {
-        return None;
-    }
-
-    let family = if listener.is_ipv4() { "ip" } else { "ip6" };
-    let addresses = addresses.join(", ");
-    let tunnel_ports = format!("{}-{}", TUNNEL_PORTS.start(), TUNNEL_PORTS.end());
-    Some(format!("{family} daddr {{ {addresses} }} tcp dport {tunnel_ports} redirect to :{}\n", listener.port()))
-}
-
-async fn run_nft(script: &str) -> anyhow::Result<()> {
-    let mut command = tokio::process::Command::new("nft");
-    command.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn().context("cannot run nft, which --port-record needs")?;
-
-    let mut stdin = child.stdin.take().context("nft has no input")?;
-    // If nft stops reading, its own error message says why.
-    let _ = stdin.write_all(script.as_bytes()).await;
-    drop(stdin);
-
-    let output = child.wait_with_output().await?;
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "nft failed; it needs NET_ADMIN: {:.300}", stderr.trim());
-    Ok(())
 }

@@ -39,7 +39,8 @@ use std::time::Duration;
 use anyhow::Context;
 use kube::api::PatchParams;
 use kube::client::ClientBuilder;
-use kube::{Client, Config};
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Config, Resource};
 use tower::timeout::TimeoutLayer;
 use tower::util::MapResponseLayer;
 
@@ -48,7 +49,7 @@ pub use self::cache::InformerCache;
 pub use self::ids::{NodeName, ResourceVersion, Revision, Uid};
 pub use self::node::NodeInfo;
 pub use self::node_role::NodeRole;
-pub use self::pod::{ContainerInfo, PodInfo};
+pub use self::pod::{ContainerInfo, PodInfo, has_finished, pod_network_ips};
 #[cfg(test)]
 pub use self::pod::{StoredUpgradeState, StuckReason};
 pub use self::restart::keep_running;
@@ -70,6 +71,17 @@ pub fn client(mut config: Config) -> anyhow::Result<Client> {
     std::sync::LazyLock::force(&sanitize::UNREADABLE_FIELDS);
     let builder = builder.with_layer(&MapResponseLayer::new(sanitize::response));
     Ok(builder.with_layer(&TimeoutLayer::new(RESPONSE_TIMEOUT)).build())
+}
+
+/// The API for the objects of kind `K` in one namespace, or in all.
+pub fn scoped_api<K>(client: &Client, namespace: Option<&str>) -> Api<K>
+where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+{
+    match namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    }
 }
 
 /// Patch parameters that name the servers as the field manager.

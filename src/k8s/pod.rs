@@ -4,6 +4,7 @@
 //! write every field that comes from the status or from annotations, so those are untrusted input.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, ObjectReference, Pod, PodCondition, PodSpec};
@@ -25,6 +26,8 @@ pub struct PodInfo {
     pub created: Timestamp,
     /// The node that the pod runs on. For a DaemonSet's pod that is not scheduled yet, the node that it is pinned to.
     pub node: NodeName,
+    /// The addresses that the pod holds on the pod network.
+    pub ips: Box<[IpAddr]>,
     /// The DaemonSet that controls the pod.
     pub daemon_set: Option<Owner>,
     /// The DaemonSet revision that the pod was created from. It is empty if the pod has no such label.
@@ -179,6 +182,7 @@ impl From<&Pod> for PodInfo {
             version: ResourceVersion::of(metadata),
             created,
             node: pod.spec.as_ref().and_then(node_name).unwrap_or_default().into(),
+            ips: pod_network_ips(pod).collect(),
             daemon_set,
             revision: revision_label(pod, keys::pod::REVISION).unwrap_or_default(),
             pulls_for,
@@ -197,6 +201,17 @@ impl From<&Pod> for PodInfo {
             original_tolerations: annotation(keys::pod::ORIGINAL_TOLERATIONS),
         }
     }
+}
+
+/// A pod on the host network has only its node's addresses, and a finished pod has released its own.
+pub fn pod_network_ips(pod: &Pod) -> impl Iterator<Item = IpAddr> {
+    let uses_pod_network = pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true));
+    let status = pod.status.as_ref().filter(|_| uses_pod_network && !has_finished(pod));
+    status.into_iter().flat_map(|status| status.pod_ips.iter().flatten()).filter_map(|pod_ip| pod_ip.ip.parse().ok())
+}
+
+pub fn has_finished(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))
 }
 
 fn revision_label(pod: &Pod, key: &str) -> Option<Revision> {

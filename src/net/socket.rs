@@ -9,8 +9,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::net::{TcpStream, ToSocketAddrs, UnixStream};
-use tokio::time::timeout;
+use tokio::net::{TcpStream, UnixStream};
 
 use super::relay::{Endpoint, Sink, Source};
 
@@ -67,14 +66,6 @@ impl Socket {
             let _ = SockRef::from(tcp).set_tcp_keepalive(&keepalive);
         }
         Self { io: Box::new(io), buffer: BytesMut::new() }
-    }
-}
-
-/// Opens a TCP connection. The time limit includes resolving the name.
-pub async fn connect_tcp(address: impl ToSocketAddrs, time_limit: Duration) -> io::Result<TcpStream> {
-    match timeout(time_limit, TcpStream::connect(address)).await {
-        Ok(result) => result,
-        Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {time_limit:?}"))),
     }
 }
 

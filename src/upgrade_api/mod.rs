@@ -28,3 +28,7 @@ pub use self::pod_upgrade::{LATEST, PodUpgrade, PodUpgradeSpec};
 pub use self::revision::TargetRevision;
 pub use self::state::{Obstacle, Phase};
 pub use self::suspension::Suspension;
+
+/// The parameter of a list that selects pods by the labels of their nodes, for users who may not list Nodes. The
+/// response repeats it in a field of the same name, which tells a client that the server has not ignored it.
+pub const NODE_SELECTOR: &str = "nodeSelector";

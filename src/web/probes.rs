@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use actix_web::dev::{Server, Service};
-use actix_web::web::{self, Data};
+use actix_web::web::{self, Data, ServiceConfig};
 use actix_web::{App, HttpResponse, HttpServer};
 use tracing::{Instrument, debug_span};
 
@@ -28,6 +28,15 @@ impl Health {
 
 /// Returns the server, which runs once it is polled. It registers a metric, so a process can call this only once.
 pub fn serve(socket: TcpListener, health: Arc<Health>) -> anyhow::Result<Server> {
+    serve_with(socket, health, |_| {})
+}
+
+/// As [`serve`], with further routes.
+pub fn serve_with(
+    socket: TcpListener,
+    health: Arc<Health>,
+    add_routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
+) -> anyhow::Result<Server> {
     let registry = Data::new(prometheus::default_registry().clone());
     metrics::register_task_gauge(&registry)?;
 
@@ -38,6 +47,7 @@ pub fn serve(socket: TcpListener, health: Arc<Health>) -> anyhow::Result<Server>
             .route("/metrics", web::get().to(metrics::scrape))
             .route("/healthz", web::get().to(async || "ok\n"))
             .route("/readyz", web::get().to(readiness))
+            .configure(&add_routes)
             .wrap_fn(|request, service| {
                 let span = debug_span!("probe_request", path = request.path());
                 service.call(request).instrument(span)

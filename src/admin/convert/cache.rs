@@ -3,11 +3,17 @@
 //! The Node's record marks the kubelet proxy as not ready before the Job starts, and gets its final state only after
 //! the Job succeeds. So the next run can see that a change was interrupted, and still knows which setup to remove.
 
+use std::time::Duration;
+
 use kube::Client;
+use tokio::time::{Instant, sleep};
 
 use super::node_job::{JobRunner, NodeJob, NodeJobError};
-use super::{Observer, record};
+use super::{Observer, POLL_INTERVAL, record};
+use crate::admin::kubelet_proxies;
 use crate::edge::node_setup::CacheSetup;
+
+const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn install(
     jobs: &JobRunner<'_>,
@@ -20,6 +26,12 @@ pub async fn install(
     record_state(jobs.client, node, State::Changing(setup)).await?;
     jobs.run(node, NodeJob::InstallCache(setup)).await?;
     record_state(jobs.client, node, State::Ready(setup)).await?;
+
+    // Until the kubelet has reported the proxy, the next run would take it for missing.
+    let deadline = Instant::now() + REPORT_TIMEOUT;
+    while Instant::now() < deadline && !kubelet_proxies::is_used_on(jobs.client, node).await? {
+        sleep(POLL_INTERVAL).await;
+    }
     Ok(())
 }
 

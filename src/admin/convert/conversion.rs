@@ -3,6 +3,8 @@
 //! A run converts the cloud nodes first, because the servers may run only there. It then installs Holdfast, and
 //! finally converts the edge nodes, whose agents need the servers. A node that fails does not hold up the others.
 
+use std::collections::HashMap;
+
 use anyhow::bail;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -11,25 +13,31 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
 
+use super::disruption::{self, NodeChange};
 use super::node_job::{self, JobRunner, NodeJob, NodeJobError};
-use super::plan::{self, CacheStep, DesiredState, NodeTask};
+use super::plan::{self, CacheStep, DesiredState, EdgeTaint, NodeTask};
 use super::selection::{NodeNames, NodeSelection};
 use super::{Observer, POLL_INTERVAL, RunOptions, cache, lock, pods_on_node, prechecks, record};
 use crate::admin::install::settings::Settings;
-use crate::admin::install::{self, Choices, openyurt};
+use crate::admin::install::{self, Choices, Waiter, openyurt, owner, pull_secret};
+use crate::admin::{edge_services, kubelet_proxies};
 use crate::edge::node_setup::{CacheOptions, WorkingMode};
-use crate::k8s::{PodInfo, describe_error, ignore_not_found};
-use crate::keys::NAMESPACE;
+use crate::k8s::{NodeInfo, PodInfo, describe_error, ignore_not_found};
+use crate::keys::{NAMESPACE, object};
 
 /// The plan lists up to this many objects by name, and only counts them if there are more.
 const MAX_LISTED_OBJECTS: usize = 4;
 
+#[derive(Clone)]
 pub struct Conversion {
     pub client: Client,
     pub cloud: NodeSelection,
     pub edge: NodeSelection,
     pub autonomous: NodeSelection,
+    pub edge_taint: Option<EdgeTaint>,
     pub choices: Choices,
+    /// Leaves the installation as it is. That is also done if Helm, Argo CD or Flux manages it.
+    pub nodes_only: bool,
     pub cache: CacheOptions,
     pub options: RunOptions,
 }
@@ -39,7 +47,9 @@ pub struct ConversionPlan {
     /// The objects that an install would create or change.
     pending_objects: Vec<String>,
     leftover_jobs: usize,
-    image: String,
+    installs: bool,
+    settings: Settings,
+    pub warnings: Vec<String>,
 }
 
 impl ConversionPlan {
@@ -70,7 +80,14 @@ impl Conversion {
         let client = &self.client;
         let mut problems = Vec::new();
 
-        problems.extend(prechecks::missing_permissions(client).await?);
+        // If this cannot be read, the checks below say why.
+        let owner = owner::find(client).await.unwrap_or_default();
+        let installs = !self.nodes_only && owner.is_none();
+        problems.extend(prechecks::missing_permissions(client, installs).await?);
+        problems.extend(pull_secret::check(client, &self.choices).await.err().map(|error| format!("{error:#}")));
+        if !installs {
+            problems.extend(self.check_no_setting_changes(owner.as_ref().map(|owner| owner.tool)).await);
+        }
 
         // If the Deployments cannot be listed for lack of permission, the check above has already said so.
         let managers = openyurt::find_active_managers(client).await.unwrap_or_default();
@@ -90,12 +107,17 @@ impl Conversion {
             cloud: self.resolve_selection(&self.cloud, &mut problems).await,
             cache: self.cache.clone(),
             image: image.unwrap_or_default(),
+            edge_taint: self.edge_taint,
+            using_cache: kubelet_proxies::nodes_using_one(client).await.unwrap_or_else(|error| {
+                problems.push(describe_error(error));
+                NodeNames::new()
+            }),
         };
 
-        let mut tasks = Vec::new();
+        let (mut nodes, mut tasks) = (Vec::new(), Vec::new());
         match Api::<Node>::all(client.clone()).list(&ListParams::default()).await {
-            Ok(nodes) => match plan::plan(&desired, &nodes.items) {
-                Ok(planned) => tasks = planned,
+            Ok(listed) => match plan::plan(&desired, &listed.items) {
+                Ok(planned) => (nodes, tasks) = (listed.items, planned),
                 Err(plan_problems) => problems.extend(plan_problems),
             },
             Err(error) => problems.push(describe_error(error)),
@@ -104,12 +126,35 @@ impl Conversion {
         if !problems.is_empty() {
             bail!("nothing was changed, because:\n  - {}", problems.join("\n  - "));
         }
-        Ok(ConversionPlan {
-            tasks,
-            pending_objects: install::pending_objects(client, &settings?).await?,
-            leftover_jobs: node_job::count_leftovers(client).await?,
-            image: desired.image,
-        })
+
+        let mut warnings = workload_warnings(client, nodes, &tasks).await?;
+        if let Some(owner) = owner.filter(|owner| !owner.is_pinned) {
+            warnings.push(format!(
+                "{} manages the installation, so only the nodes are changed; afterwards, set the chart's value pinned to \
+                 true, which keeps the servers and the gateways on the cloud nodes",
+                owner.tool
+            ));
+        }
+
+        let settings = settings?;
+        let pending_objects = if installs { install::pending_objects(client, &settings).await? } else { Vec::new() };
+        let leftover_jobs = node_job::count_leftovers(client).await?;
+        Ok(ConversionPlan { tasks, pending_objects, leftover_jobs, installs, settings, warnings })
+    }
+
+    /// For a run that leaves the installation as it is: a flag that it would have to ignore is a problem.
+    async fn check_no_setting_changes(&self, tool: Option<&str>) -> Option<String> {
+        let resolve = async |choices: Choices| Settings::resolve(Some(&self.client), &choices).await;
+        let Ok(installed) = resolve(Choices::default()).await else {
+            return tool.is_none().then(|| "--nodes-only needs an installation; run holdfast install first".into());
+        };
+        let wanted = resolve(Choices { pin: false, ..self.choices.clone() }).await.ok()?;
+
+        let differs = |key: &&str| wanted.values.get(*key) != installed.values.get(*key);
+        let flags: Vec<_> = wanted.overriding.iter().copied().filter(differs).map(|key| format!("--{key}")).collect();
+        let fix =
+            tool.map_or("use holdfast install".to_owned(), |tool| format!("change it with {tool}, which manages it"));
+        (!flags.is_empty()).then(|| format!("{} would change the installation; {fix}", flags.join(" and ")))
     }
 
     /// A selection that fails counts as empty, so that planning can continue and find the other problems.
@@ -133,13 +178,18 @@ impl Conversion {
             let current_plan = self.plan().await?;
             self.execute(current_plan, observer).await
         };
-        lock::with_lock(&self.client, self.options.timeout, &|line| observer.cluster_step(line), work).await
+        let report = |line: &str| observer.cluster_step(line);
+        if plan.installs {
+            install::create_namespace(&self.client, self.options.timeout, &report).await?;
+        }
+        lock::with_lock(&self.client, self.options.timeout, &report, work).await
     }
 
     async fn execute(&self, plan: ConversionPlan, observer: &dyn Observer) -> anyhow::Result<()> {
         let timeout = self.options.timeout;
-        let image = self.options.job_image.clone().unwrap_or(plan.image);
-        let jobs = JobRunner { client: &self.client, image, timeout };
+        let image = self.options.job_image.clone().or(plan.settings.image.clone()).unwrap_or_default();
+        let jobs =
+            JobRunner { client: &self.client, image, pull_secret: plan.settings.image_pull_secret.clone(), timeout };
         let (cloud_tasks, edge_tasks): (Vec<_>, Vec<_>) =
             plan.tasks.into_iter().partition(|task| task.mode == WorkingMode::Cloud);
 
@@ -149,9 +199,15 @@ impl Conversion {
         }
 
         let report = |line: &str| observer.cluster_step(line);
-        install::install_without_waiting_for_agents(&self.client, &self.choices, timeout, &report).await?;
+        let waiter = || Waiter::new(&self.client, timeout, &report);
+        if plan.installs {
+            install::install_without_waiting_for_agents(&self.client, &self.choices, timeout, &report).await?;
+        } else {
+            waiter().until_servers_run(&plan.settings).await?;
+        }
 
         self.convert_nodes(&edge_tasks, &jobs, observer).await;
+        waiter().until_daemon_sets_connect(&[object::GATEWAY]).await;
         Ok(())
     }
 
@@ -248,4 +304,29 @@ impl Conversion {
             sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+/// What the tasks would do to the pods on their nodes, and to the Services of those pods.
+async fn workload_warnings(client: &Client, nodes: Vec<Node>, tasks: &[NodeTask]) -> kube::Result<Vec<String>> {
+    let tasks: HashMap<_, _> = tasks.iter().filter(|task| !task.is_noop()).map(|task| (&task.name, task)).collect();
+    if tasks.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    let (mut changes, mut nodes_afterwards) = (Vec::new(), Vec::new());
+    for node in nodes {
+        let Some(task) = tasks.get(&node.name_any()) else {
+            nodes_afterwards.push(NodeInfo::from(node));
+            continue;
+        };
+        let after = NodeInfo::from(record::with_edits(&node, task.edits.clone()));
+        nodes_afterwards.push(after.clone());
+        changes.push(NodeChange { before: node.into(), after, restarts_kubelet: task.cache.is_some() });
+    }
+
+    let pods = Api::<Pod>::all(client.clone()).list(&ListParams::default()).await?.items;
+    let mut warnings = disruption::warnings(client, &changes, &pods).await?;
+    let services = edge_services::check(client, &nodes_afterwards, &pods).await?;
+    warnings.extend(services.into_iter().map(|message| format!("{message}; {}", edge_services::REMEDIATION)));
+    Ok(warnings)
 }

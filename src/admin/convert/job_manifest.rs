@@ -4,7 +4,7 @@
 //!
 //! A proxy URL with a password is never copied into a Job. The Job reads it from a Secret.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -38,9 +38,16 @@ struct Volume {
     mount_path: &'static str,
 }
 
-/// `agent_pod` is the pod template of the agents, if they are installed. The Job copies its environment and pull
-/// secrets, so that it checks the node with the settings that the agent will have.
-pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod: Option<&PodSpec>) -> Manifest {
+/// `agent_pod` is the pod template of the agents, if they are installed. The Job copies its environment, pull
+/// secrets and capabilities, so that it checks the node with the settings that the agent will have.
+pub fn build(
+    node: &str,
+    job: NodeJob,
+    image: &str,
+    pull_secret: Option<&str>,
+    timeout: Duration,
+    agent_pod: Option<&PodSpec>,
+) -> Manifest {
     let mut volumes = Vec::new();
     let mut mounts = Vec::new();
     for (index, Volume { mut source, mount_path }) in volumes_for(job).into_iter().enumerate() {
@@ -56,7 +63,14 @@ pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod
         Some(env) => env.iter().filter_map(|variable| copy_variable(variable, job, &mut secret_data)).collect(),
         None => json!([{"name": "NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}]),
     };
-    let added_capabilities = job.restarts_kubelet().then_some(["SYS_CHROOT"]);
+    let added_capabilities = match job {
+        NodeJob::Prepare(WorkingMode::Edge) => json!(agent)["securityContext"]["capabilities"]["add"].take(),
+        _ => json!(job.restarts_kubelet().then_some(["SYS_CHROOT"])),
+    };
+
+    let agent_secrets = agent_pod.iter().flat_map(|pod| pod.image_pull_secrets.iter().flatten());
+    let pull_secrets: BTreeSet<_> = agent_secrets.map(|secret| secret.name.as_str()).chain(pull_secret).collect();
+    let pull_secrets: Vec<_> = pull_secrets.into_iter().map(|name| json!({"name": name})).collect();
 
     let container = json!({
         "name": "servant",
@@ -80,7 +94,8 @@ pub fn build(node: &str, job: NodeJob, image: &str, timeout: Duration, agent_pod
         "hostNetwork": true,
         "dnsPolicy": "Default",
         "automountServiceAccountToken": false,
-        "imagePullSecrets": agent_pod.and_then(|pod| pod.image_pull_secrets.as_ref()),
+        "imagePullSecrets": pull_secrets,
+        "securityContext": {"seLinuxOptions": {"type": keys::SELINUX_HOST_ACCESS}},
         "priorityClassName": "system-node-critical",
         "tolerations": [{"operator": "Exists"}],
         "containers": [container],
@@ -162,6 +177,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn job_may_use_its_host_paths_and_has_the_pull_secret_before_there_are_agents() {
+        let job = build("shop-17", NodeJob::CleanUp, "holdfast", Some("registry"), Duration::ZERO, None).job;
+
+        let pod = &job["spec"]["template"]["spec"];
+        assert_eq!(pod["imagePullSecrets"], json!([{"name": "registry"}]));
+        assert_eq!(pod["securityContext"]["seLinuxOptions"]["type"], "spc_t");
+    }
+
+    #[test]
     fn proxy_password_is_in_no_job() {
         let env = json!([
             {"name": "HTTPS_PROXY", "value": "http://ann:hunter$$2@proxy:3128"},
@@ -174,7 +198,7 @@ mod tests {
             (NodeJob::Prepare(WorkingMode::Cloud), None),
             (NodeJob::CleanUp, None),
         ] {
-            let Manifest { job, secret_data } = build("shop-17", job, "holdfast", Duration::ZERO, Some(&agent));
+            let Manifest { job, secret_data } = build("shop-17", job, "holdfast", None, Duration::ZERO, Some(&agent));
             let job = job.to_string();
 
             assert!(!job.contains("hunter") && job.contains("$(PASSWORD)"), "{job}");

@@ -10,7 +10,7 @@ use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
 use tokio::time::{sleep, timeout};
 
-use crate::admin::install::{self, Report};
+use crate::admin::install::Report;
 use crate::keys;
 
 const LEASE_DURATION: Duration = Duration::from_secs(8);
@@ -20,14 +20,13 @@ const RENEWAL_MARGIN: Duration = Duration::from_secs(5);
 const SILENT_WAIT: Duration = Duration::from_secs(1);
 const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// Runs `work` while holding the lock, and cancels it if the lock is lost. It creates the namespace if necessary.
+/// Runs `work` while holding the lock, and cancels it if the lock is lost. The namespace must exist.
 pub async fn with_lock<T>(
     client: &Client,
     wait_timeout: Duration,
     report: Report<'_>,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    install::create_namespace(client, wait_timeout, report).await?;
     let lease = create_lease(client).await?;
     acquire(&lease, wait_timeout, report).await?;
 

@@ -8,9 +8,11 @@
 
 mod cache;
 mod conversion;
+mod disruption;
 mod job_manifest;
 mod lock;
 mod node_job;
+mod on_join;
 mod plan;
 mod prechecks;
 pub mod record;
@@ -24,6 +26,7 @@ use kube::api::ListParams;
 
 pub use self::conversion::Conversion;
 pub use self::node_job::NodeJobError;
+pub use self::plan::EdgeTaint;
 pub use self::revert::Reversion;
 pub use self::selection::NodeSelection;
 use crate::keys;
@@ -32,6 +35,7 @@ use crate::keys;
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 
 /// Options that `convert` and `revert` share.
+#[derive(Clone)]
 pub struct RunOptions {
     /// The image of the Jobs, if it differs from the installed image.
     pub job_image: Option<String>,

@@ -64,6 +64,8 @@ impl From<kube::Error> for NodeJobError {
 pub struct JobRunner<'a> {
     pub client: &'a Client,
     pub image: String,
+    /// The setting, for Jobs that run before the agents have it.
+    pub pull_secret: Option<String>,
     pub timeout: Duration,
 }
 
@@ -71,7 +73,8 @@ impl JobRunner<'_> {
     pub async fn run(&self, node: &str, job: NodeJob<'_>) -> Result<(), NodeJobError> {
         let agents = Api::<DaemonSet>::namespaced(self.client.clone(), NAMESPACE).get_opt(object::AGENT).await?;
         let agent_pod = agents.as_ref().and_then(|agents| agents.spec.as_ref()?.template.spec.as_ref());
-        let manifest = job_manifest::build(node, job, &self.image, self.timeout, agent_pod);
+        let manifest =
+            job_manifest::build(node, job, &self.image, self.pull_secret.as_deref(), self.timeout, agent_pod);
         if let Some(agents) = &agents
             && !manifest.secret_data.is_empty()
         {

@@ -10,7 +10,7 @@ use super::record::{Edit, Record, current_value, has_autonomy};
 use super::selection::{NodeNames, join, names_where};
 use crate::edge::node_setup::{CacheOptions, CacheSetup, WorkingMode};
 use crate::k8s::{NodeInfo, NodeRole};
-use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, EDGE};
+use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONTROL_PLANE, EDGE, EDGE_TAINT};
 
 /// What the operator asked for. A node set is `None` if its flags were not given.
 #[derive(Default)]
@@ -20,6 +20,24 @@ pub struct DesiredState {
     pub autonomous: Option<NodeNames>,
     pub cache: CacheOptions,
     pub image: String,
+    /// `None` leaves each edge node's taint as it is.
+    pub edge_taint: Option<EdgeTaint>,
+    /// The nodes whose kubelet is seen to use the kubelet proxy, whatever their records say.
+    pub using_cache: NodeNames,
+}
+
+/// The values of `--edge-taint`.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum EdgeTaint {
+    /// Only pods that tolerate the taint are scheduled onto edge nodes
+    #[value(name = "NoSchedule", alias = "true")]
+    NoSchedule,
+    /// Other pods are scheduled there only if no other node fits; DaemonSets need no toleration
+    #[value(name = "PreferNoSchedule")]
+    PreferNoSchedule,
+    /// Remove the taint
+    #[value(name = "false")]
+    Off,
 }
 
 #[derive(Debug, PartialEq)]
@@ -66,6 +84,12 @@ impl NodeTask {
         match autonomy_edit {
             Some((_, Some(_))) => steps.push("turn autonomy on".into()),
             Some((_, None)) => steps.push("turn autonomy off".into()),
+            None => {}
+        }
+
+        match self.edits.iter().find(|(key, _)| *key == EDGE_TAINT) {
+            Some((_, Some(effect))) => steps.push(format!("add the taint {EDGE_TAINT}:{effect}")),
+            Some((_, None)) => steps.push(format!("remove the taint {EDGE_TAINT}")),
             None => {}
         }
 
@@ -165,9 +189,10 @@ fn validate(desired: &DesiredState, assignment: &Assignment, nodes: &[Node]) -> 
 }
 
 fn can_run_a_server(node: &Node) -> bool {
-    // The servers tolerate the control-plane taint.
-    let repels_servers =
-        |taint: &Taint| taint.effect != "PreferNoSchedule" && taint.key != "node-role.kubernetes.io/control-plane";
+    // The servers tolerate the control-plane taint, and a cloud node loses the edge taint.
+    let repels_servers = |taint: &Taint| {
+        taint.effect != "PreferNoSchedule" && ![CONTROL_PLANE, EDGE_TAINT].contains(&taint.key.as_str())
+    };
 
     let spec = node.spec.clone().unwrap_or_default();
     let is_cordoned = spec.unschedulable == Some(true);
@@ -190,9 +215,14 @@ fn plan_node(desired: &DesiredState, assignment: &Assignment, node: &Node) -> Op
 
     // An existing edge node that is named only as autonomous keeps its labels and its kubelet proxy.
     if gets_a_role {
-        let record = Record::of(node).unwrap_or_default();
+        let mut record = Record::of(node).unwrap_or_default();
         task.edits = label_edits(node, mode);
         task.needs_prepare_job = record.mode != Some(mode) || !task.edits.is_empty();
+        task.edits.extend(taint_edit(node, mode, desired.edge_taint));
+
+        // An offline node's pods are never ready, so its record is all that is known.
+        let has_lost_cache = online && !desired.using_cache.contains(&task.name);
+        record.cache_ready &= !has_lost_cache;
         task.cache = cache_step(desired, mode, record);
     }
     task.edits.extend(autonomy_edits(node, wants_autonomy));
@@ -207,6 +237,15 @@ fn label_edits(node: &Node, mode: WorkingMode) -> Vec<Edit> {
 
     let differing = wanted.into_iter().filter(|(key, value)| current_value(node, key) != *value);
     differing.map(|(key, value)| (key, value.map(str::to_owned))).collect()
+}
+
+fn taint_edit(node: &Node, mode: WorkingMode, wanted: Option<EdgeTaint>) -> Option<Edit> {
+    let effect = match if mode == WorkingMode::Edge { wanted? } else { EdgeTaint::Off } {
+        EdgeTaint::NoSchedule => Some("NoSchedule"),
+        EdgeTaint::PreferNoSchedule => Some("PreferNoSchedule"),
+        EdgeTaint::Off => None,
+    };
+    (current_value(node, EDGE_TAINT) != effect).then(|| (EDGE_TAINT, effect.map(str::to_owned)))
 }
 
 fn autonomy_edits(node: &Node, wants_autonomy: bool) -> Vec<Edit> {
@@ -244,7 +283,7 @@ mod tests {
     fn ready_node(name: &str) -> Node {
         let metadata = json!({"name": name, "labels": {}, "annotations": {}});
         let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-        serde_json::from_value(json!({"metadata": metadata, "status": status})).unwrap()
+        serde_json::from_value(json!({"metadata": metadata, "spec": {}, "status": status})).unwrap()
     }
 
     fn names(text: &str) -> Option<NodeNames> {
@@ -293,6 +332,7 @@ mod tests {
                     cloud: random_names(&mut rng),
                     edge: random_names(&mut rng),
                     autonomous: random_names(&mut rng),
+                    edge_taint: rng.choice([None, Some(EdgeTaint::NoSchedule), Some(EdgeTaint::Off)]).flatten(),
                     ..Default::default()
                 };
                 let Ok(tasks) = plan(&desired, &nodes) else { continue };
@@ -307,7 +347,7 @@ mod tests {
             for (node, original) in nodes.iter_mut().zip(&originals) {
                 update(node, |node, record| record.undo(node));
                 node.annotations_mut().remove(crate::keys::node::CONVERTED);
-                assert_eq!(node.metadata, original.metadata, "seed {seed}");
+                assert_eq!(node, original, "seed {seed}");
             }
         }
     }

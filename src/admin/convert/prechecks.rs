@@ -56,16 +56,22 @@ impl Permission {
     }
 }
 
-fn required_permissions() -> anyhow::Result<Vec<Permission>> {
+fn required_permissions(installs: bool) -> anyhow::Result<Vec<Permission>> {
     let mut required = vec![
         Permission::new(&["get", "list", "patch"], CORE_GROUP, "nodes", CLUSTER_WIDE),
-        Permission::new(&["list", "patch"], CORE_GROUP, "pods", CLUSTER_WIDE),
+        Permission::new(&["list"], CORE_GROUP, "pods", CLUSTER_WIDE),
+        Permission::new(&["list"], CORE_GROUP, "services", CLUSTER_WIDE),
+        Permission::new(&["list"], "apps", "daemonsets", CLUSTER_WIDE),
         Permission::new(&["delete"], CORE_GROUP, "pods", NAMESPACE),
         Permission::new(&["create", "list", "delete", "deletecollection"], "batch", "jobs", NAMESPACE),
         Permission::new(&["get", "create", "patch"], "coordination.k8s.io", "leases", NAMESPACE),
         Permission::new(&["list"], "apps", "deployments", CLUSTER_WIDE),
     ];
+    if !installs {
+        return Ok(required);
+    }
 
+    required.push(Permission::new(&["patch"], CORE_GROUP, "pods", CLUSTER_WIDE));
     for object in manifests::all_objects()? {
         let resource = object.resource();
         let namespace = object.namespace().unwrap_or(CLUSTER_WIDE);
@@ -78,10 +84,10 @@ fn required_permissions() -> anyhow::Result<Vec<Permission>> {
 }
 
 /// Returns a message that lists the missing permissions, if there are any.
-pub async fn missing_permissions(client: &Client) -> anyhow::Result<Option<String>> {
+pub async fn missing_permissions(client: &Client, installs: bool) -> anyhow::Result<Option<String>> {
     let mut missing = Vec::new();
 
-    for permission in required_permissions()? {
+    for permission in required_permissions(installs)? {
         let denied = permission.denied_verbs(client).await;
         let denied =
             denied.map_err(|error| anyhow!("cannot check your RBAC permissions: {}", describe_error(error)))?;

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -18,12 +18,12 @@ use serde_json::{Value, json};
 use crate::control_plane::node::autonomy::Autonomy;
 use crate::edge::node_setup::{CacheSetup, WorkingMode};
 use crate::k8s::status_code;
-use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONVERTED, EDGE};
+use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONVERTED, EDGE, EDGE_TAINT};
 
 const FIELD_MANAGER: &str = "holdfast-convert";
 const MAX_CONFLICT_RETRIES: usize = 10;
 
-/// The key of a label or annotation, and its new value. `None` removes it.
+/// The key of a label, an annotation or a taint, and its new value. `None` removes it. For a taint, this is its effect.
 pub type Edit = (&'static str, Option<String>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub type Edit = (&'static str, Option<String>);
 pub struct Record {
     /// The mode for which the prepare Job succeeded.
     pub mode: Option<WorkingMode>,
-    /// By the key of the label or annotation.
+    /// By the key of the label, the annotation or the taint.
     changes: BTreeMap<String, Change>,
     /// Set from just before the kubelet proxy is installed until after it is removed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -81,7 +81,7 @@ impl Record {
         self.mode = None;
 
         let mut edits = Vec::new();
-        for key in [EDGE, CLOUD, AUTONOMY, AUTONOMY_DURATION] {
+        for key in [EDGE, CLOUD, AUTONOMY, AUTONOMY_DURATION, EDGE_TAINT] {
             let Some(change) = changes.remove(key) else { continue };
             if change.written.as_deref() != current_value(node, key) {
                 continue;
@@ -95,12 +95,16 @@ impl Record {
     }
 }
 
-/// Of the keys that `convert` writes, these are labels, and all others are annotations.
+/// Of the keys that `convert` writes, these are labels. One is a taint, and all others are annotations.
 fn is_label(key: &str) -> bool {
     key == EDGE || key == CLOUD
 }
 
 pub(super) fn current_value<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
+    if key == EDGE_TAINT {
+        let mut taints = node.spec.as_ref()?.taints.iter().flatten();
+        return taints.find(|taint| taint.key == key).map(|taint| taint.effect.as_str());
+    }
     let entries = if is_label(key) { node.labels() } else { node.annotations() };
     entries.get(key).map(String::as_str)
 }
@@ -114,6 +118,10 @@ pub(super) fn with_edits(node: &Node, edits: Vec<Edit>) -> Node {
     let mut node = node.clone();
 
     for (key, value) in edits {
+        if key == EDGE_TAINT {
+            node.spec.get_or_insert_default().taints = taints_with(&node, value);
+            continue;
+        }
         let entries = if is_label(key) { node.labels_mut() } else { node.annotations_mut() };
         match value {
             Some(value) => entries.insert(key.to_owned(), value),
@@ -121,6 +129,14 @@ pub(super) fn with_edits(node: &Node, edits: Vec<Edit>) -> Node {
         };
     }
     node
+}
+
+/// The node's taints, with the edge taint set to this effect or removed. Returns `None` if there are none.
+fn taints_with(node: &Node, effect: Option<String>) -> Option<Vec<Taint>> {
+    let mut taints = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
+    taints.retain(|taint| taint.key != EDGE_TAINT);
+    taints.extend(effect.map(|effect| Taint { key: EDGE_TAINT.into(), effect, ..Default::default() }));
+    Some(taints).filter(|taints| !taints.is_empty())
 }
 
 /// Builds a merge patch that stores the changed record and makes the edits that `change` returns.
@@ -133,11 +149,15 @@ pub(super) fn build_patch(node: &Node, change: &impl Fn(&Node, &mut Record) -> V
     metadata["annotations"][CONVERTED] = json!(record).to_string().into();
 
     // The edits come second, so that one of them can remove the record itself.
+    let mut patch = json!({"metadata": metadata});
     for (key, value) in edits {
-        let section = if is_label(key) { "labels" } else { "annotations" };
-        metadata[section][key] = json!(value);
+        match key {
+            EDGE_TAINT => patch["spec"]["taints"] = json!(taints_with(node, value)),
+            _ if is_label(key) => patch["metadata"]["labels"][key] = json!(value),
+            _ => patch["metadata"]["annotations"][key] = json!(value),
+        }
     }
-    json!({"metadata": metadata})
+    patch
 }
 
 /// Changes a Node's record, and makes the edits that `change` returns, in one write. It retries after a conflict.

@@ -44,7 +44,11 @@ impl Reversion {
         let namespace_existed = namespaces.get_metadata_opt(NAMESPACE).await?.is_some();
 
         let report = |line: &str| observer.cluster_step(line);
-        let result = lock::with_lock(&self.client, self.options.timeout, &report, self.execute(observer)).await;
+        let work = async {
+            install::create_namespace(&self.client, self.options.timeout, &report).await?;
+            lock::with_lock(&self.client, self.options.timeout, &report, self.execute(observer)).await
+        };
+        let result = work.await;
 
         if namespace_existed {
             return result;
@@ -77,8 +81,9 @@ impl Reversion {
             install::set_server_nodes(client, join(names, ","), &|line| observer.cluster_step(line)).await?;
         }
 
+        let pull_secret = installed.as_ref().and_then(|settings| settings.image_pull_secret.clone());
         let image = self.options.job_image.clone().or(installed.and_then(|settings| settings.image));
-        let jobs = image.map(|image| JobRunner { client, image, timeout: self.options.timeout });
+        let jobs = image.map(|image| JobRunner { client, image, pull_secret, timeout: self.options.timeout });
 
         let reversions = stream::iter(&plan.tasks).map(async |task| {
             let span = info_span!("revert_node", node = %task.name);

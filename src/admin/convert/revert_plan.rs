@@ -2,19 +2,21 @@
 //!
 //! It only reads. For each converted Node, it undoes the record on a copy, to see what the Node will be afterwards.
 
-use anyhow::ensure;
-use k8s_openapi::api::core::v1::Node;
+use anyhow::{bail, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
+use super::disruption::{self, NodeChange};
 use super::node_job;
 use super::plan::current_edge_nodes;
 use super::record::{self, Record};
 use super::selection::{NodeNames, NodeSelection, join, names_where};
 use crate::admin::install::Impact;
+use crate::admin::install::owner::{self, Owner};
 use crate::k8s::{NodeInfo, NodeRole};
 
-/// The work to do on one node. The last three fields can be true if the user set that value, and `convert` did not.
+/// The work to do on one node. The fields that say what stays can be true if the user set that value, and `convert` did not.
 pub struct RevertTask {
     pub name: String,
     pub online: bool,
@@ -22,6 +24,7 @@ pub struct RevertTask {
     pub stays_edge: bool,
     pub stays_autonomous: bool,
     keeps_cloud_label: bool,
+    change: NodeChange,
 }
 
 impl RevertTask {
@@ -31,9 +34,12 @@ impl RevertTask {
         let reverted = record::with_edits(node, record.clone().undo(node));
         let stays_edge = NodeRole::from_labels(reverted.labels()).is_edge();
 
+        let before = NodeInfo::from(node.clone());
+
         Some(Self {
             name: node.name_any(),
-            online: NodeInfo::from(node.clone()).ready,
+            online: before.ready,
+            change: NodeChange { before, after: reverted.clone().into(), restarts_kubelet: record.cache.is_some() },
             record,
             stays_edge,
             stays_autonomous: stays_edge && record::has_autonomy(&reverted),
@@ -74,10 +80,18 @@ impl RevertPlan {
         let with_cloud_label = names_where(&nodes, |node| NodeRole::has_cloud_label(node.labels()));
         let losing_cloud_label = task_names(&tasks, |task| !task.keeps_cloud_label);
         let last_cloud_label_goes = !with_cloud_label.is_empty() && with_cloud_label.is_subset(&losing_cloud_label);
+        let server_nodes = match owner::find(client).await? {
+            Some(Owner { tool, is_pinned: true }) if last_cloud_label_goes => bail!(
+                "nothing was changed: {tool} runs the servers only on nodes with the cloud label, which this would remove; \
+                 set the chart's value pinned to false first, or name the nodes to revert"
+            ),
+            Some(_) => None,
+            None => last_cloud_label_goes.then_some(with_cloud_label),
+        };
 
         let impact = assess_impact(client, &nodes, &tasks).await?;
         let leftover_jobs = node_job::count_leftovers(client).await?;
-        Ok(Self { tasks, server_nodes: last_cloud_label_goes.then_some(with_cloud_label), leftover_jobs, impact })
+        Ok(Self { tasks, server_nodes, leftover_jobs, impact })
     }
 
     /// Returns one line for each step, or nothing if there is nothing to change.
@@ -102,6 +116,12 @@ impl RevertPlan {
 
 async fn assess_impact(client: &Client, nodes: &[Node], tasks: &[RevertTask]) -> kube::Result<Impact> {
     let mut impact = Impact::default();
+
+    if !tasks.is_empty() {
+        let changes: Vec<_> = tasks.iter().map(|task| task.change.clone()).collect();
+        let pods = Api::<Pod>::all(client.clone()).list(&ListParams::default()).await?;
+        impact.warnings = disruption::warnings(client, &changes, &pods.items).await?;
+    }
 
     let losing_edge_label = &current_edge_nodes(nodes) & &task_names(tasks, |task| !task.stays_edge);
     if !losing_edge_label.is_empty() {

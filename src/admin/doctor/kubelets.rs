@@ -20,7 +20,7 @@ pub async fn check(cluster: &Snapshot) -> CheckResult {
     let (edge, cloud) =
         tokio::try_join!(unreachable_nodes(cluster, NodeRole::Edge), unreachable_nodes(cluster, NodeRole::Cloud))?;
 
-    let edge_fix = "run holdfast gateway beside each kube-apiserver, as docs/gateway.md describes".to_owned();
+    let edge_fix = edge_remediation(cluster).to_owned();
     let cloud_fix = format!("if the node is behind NAT, label it {}=true", keys::node::EDGE);
 
     let mut problems = Vec::new();
@@ -30,6 +30,30 @@ pub async fn check(cluster: &Snapshot) -> CheckResult {
         }
     }
     Ok(problems)
+}
+
+fn edge_remediation(cluster: &Snapshot) -> &'static str {
+    if !cluster.nodes.iter().any(|node| node.labels.contains_key(keys::node::CONTROL_PLANE)) {
+        "kube-apiserver runs on no node; run holdfast gateway beside it, as docs/egress.md describes"
+    } else if cluster.pods_of("gateway").next().is_none() {
+        "run holdfast install --gateway, or check the gateway that you run beside each kube-apiserver"
+    } else {
+        "fix what the other checks report, and see the log of the gateway on each control-plane node"
+    }
+}
+
+/// A gateway of the DaemonSet is ready while its rules are in place and it is connected to a server.
+pub fn check_gateways(cluster: &Snapshot) -> Vec<Problem> {
+    let is_on_ready_node = |pod: &PodInfo| cluster.nodes.iter().any(|node| node.name == pod.node && node.ready);
+    let is_failing = |pod: &PodInfo| !pod.ready && !pod.terminating && is_on_ready_node(pod);
+    let failing: Vec<_> = cluster.pods_of("gateway").map(PodInfo::from).filter(is_failing).collect();
+    let Some(nodes) = summarize(failing.iter().map(|pod| pod.node.to_string())) else { return Vec::new() };
+
+    let remediation = match failing[0].first_stuck_reason() {
+        Some(reason) => format!("get the gateway running: pod {} has {reason}", failing[0].name),
+        None => "let these nodes reach the servers' pods at port 8132, or label them as edge nodes".to_owned(),
+    };
+    vec![Problem::warning(format!("the gateway is not connected on {nodes}"), remediation)]
 }
 
 async fn unreachable_nodes(cluster: &Snapshot, role: NodeRole) -> anyhow::Result<Vec<String>> {

@@ -9,6 +9,7 @@ mod certificates;
 mod finding;
 mod installation;
 mod kubelets;
+mod namespace;
 mod node_health;
 mod nodes;
 mod rbac;
@@ -16,12 +17,16 @@ mod roles;
 mod snapshot;
 mod upgrades;
 mod webhooks;
+mod workloads;
 
-use kube::Client;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client};
 
 use self::finding::findings_of;
 pub use self::finding::{Finding, Status};
 use self::snapshot::Snapshot;
+use crate::k8s::status_code;
+use crate::keys;
 
 /// The fix for an object that is missing or was modified.
 const REINSTALL: &str = "run holdfast install, or apply the manifests again";
@@ -29,7 +34,16 @@ const REINSTALL: &str = "run holdfast install, or apply the manifests again";
 const OPEN_SERVER_PORT: &str = "let kube-apiserver reach the servers' port 8443, through the Service holdfast";
 
 /// Runs every check, and returns at least one finding for each.
-pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
+///
+/// A user who may not read the installation gets the checks of `own_namespace` instead.
+pub async fn examine(client: &Client, own_namespace: Option<&str>) -> anyhow::Result<Vec<Finding>> {
+    let settings = Api::<ConfigMap>::namespaced(client.clone(), keys::NAMESPACE).get_opt(keys::object::SETTINGS).await;
+    if let Some(own_namespace) = own_namespace
+        && settings.is_err_and(|error| status_code(&error) == Some(403))
+    {
+        return Ok(namespace::examine(client, own_namespace).await);
+    }
+
     // Without the namespace, every other check would fail and name the wrong cause.
     if let Some(problem) = installation::check_namespace(client).await? {
         return Ok(findings_of("namespace", "", Ok(vec![problem])));
@@ -50,8 +64,19 @@ pub async fn examine(client: &Client) -> anyhow::Result<Vec<Finding>> {
         ("disks", "no connected edge node fails to write to its disk", node_health::check_disks(cluster)),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),
+        ("gateways", "every gateway of the DaemonSet is connected", Ok(kubelets::check_gateways(cluster))),
+        ("services", "no Service has a pod on an edge node by chance", workloads::check_services(cluster).await),
+        (
+            "reboots",
+            "every node with offline reboot uses its kubelet proxy",
+            workloads::check_kubelet_proxies(cluster).await,
+        ),
         ("versions", "the servers, the agents and this program have the same version", nodes::check_versions(cluster)),
-        ("rollouts", "no rollout is stuck", upgrades::check_rollouts(cluster).await),
+        (
+            "rollouts",
+            "no rollout is stuck",
+            upgrades::check_rollouts(client, None, cluster.api_error().is_none()).await,
+        ),
         ("inhibits", "no inhibit file is older than a day", upgrades::check_inhibit_files(cluster)),
         ("controllers", "no other controller acts on Holdfast's annotations", upgrades::check_openyurt(cluster).await),
     ];

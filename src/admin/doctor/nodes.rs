@@ -67,7 +67,7 @@ pub fn check_addresses(nodes: &[NodeInfo]) -> Vec<Problem> {
 
     vec![Problem::warning(
         format!("several nodes have the address {shared}"),
-        "unless it is set already, give kube-apiserver --kubelet-preferred-address-types=Hostname",
+        "unless kube-apiserver has an egress proxy and --kubelet-preferred-address-types=Hostname, see holdfast egress --help",
     )]
 }
 

@@ -14,6 +14,7 @@ use super::finding::{CheckResult, Problem, summarize};
 use crate::admin::install::openyurt;
 use crate::control_plane::upgrade::Outcome;
 use crate::control_plane::upgrade::rollout::read_report;
+use crate::k8s::scoped_api;
 use crate::keys::STATE_DIR;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::{Obstacle, Phase, PodUpgrade};
@@ -23,14 +24,15 @@ const STALE_INHIBIT_AGE: SignedDuration = SignedDuration::from_hours(24);
 /// Time for the servers to report on a DaemonSet that has only just changed.
 const REPORT_DELAY: Duration = Duration::from_secs(3);
 
-pub async fn check_rollouts(cluster: &Snapshot) -> CheckResult {
-    let daemon_sets = Api::<DaemonSet>::all(cluster.client.clone()).list(&ListParams::default()).await?;
+/// Checks one namespace, or all.
+pub async fn check_rollouts(client: &Client, namespace: Option<&str>, api_answers: bool) -> CheckResult {
+    let daemon_sets = scoped_api::<DaemonSet>(client, namespace).list(&ListParams::default()).await?;
     let mut problems: Vec<_> = daemon_sets.iter().filter_map(check_daemon_set).collect();
 
     // If the aggregated API does not answer, the `api` check reports that.
-    if cluster.api_error().is_none() {
-        problems.extend(check_pod_upgrades(&cluster.client).await?);
-        problems.extend(check_conditions_are_current(&cluster.client, &daemon_sets.items).await?);
+    if api_answers {
+        problems.extend(check_pod_upgrades(client, namespace).await?);
+        problems.extend(check_conditions_are_current(client, &daemon_sets.items).await?);
     }
     Ok(problems)
 }
@@ -90,8 +92,8 @@ async fn check_conditions_are_current(client: &Client, daemon_sets: &[DaemonSet]
 }
 
 /// One problem for each kind of obstacle in each DaemonSet.
-async fn check_pod_upgrades(client: &Client) -> kube::Result<Vec<Problem>> {
-    let pods = Api::<PodUpgrade>::all(client.clone()).list(&ListParams::default()).await?;
+async fn check_pod_upgrades(client: &Client, namespace: Option<&str>) -> kube::Result<Vec<Problem>> {
+    let pods = scoped_api::<PodUpgrade>(client, namespace).list(&ListParams::default()).await?;
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pod in &pods {
         if let Some(obstacle) = obstacle_of(pod) {
@@ -129,7 +131,9 @@ fn remediation(obstacle: Obstacle) -> &'static str {
             "change the pod template, the node or the namespace, or suspend upgrades on that node"
         }
         Obstacle::UnknownTimeZone => "correct the Node's annotation",
-        Obstacle::PullRejected => "make room for one more pod, or change the policy or webhook that rejects it",
+        Obstacle::PullRejected => {
+            "make room for one more pod, or have the policy or webhook skip pods with the label holdfast.dev/pull"
+        }
         Obstacle::ApiError => "check kube-apiserver and the webhooks that it calls for pods",
         Obstacle::NodeUnhealthy => "look at the node's conditions with kubectl describe node",
         Obstacle::NodeRecreated => "convert the node again, or revoke it",

@@ -21,6 +21,9 @@ macro_rules! embed {
 const FILES: &[(&str, &str)] = embed![
     "agent.yaml",
     "gateway-rbac.yaml",
+    "gateway.yaml",
+    "gateway/egress-selector.yaml",
+    "gateway/pod.yaml",
     "kustomization.yaml",
     "machines/rbac.yaml",
     "namespace.yaml",
@@ -48,7 +51,7 @@ fn contents(path: &str) -> anyhow::Result<&'static str> {
 }
 
 /// Parses a file that holds one YAML document.
-pub(super) fn parse<T: DeserializeOwned>(path: &str) -> anyhow::Result<T> {
+pub fn parse<T: DeserializeOwned>(path: &str) -> anyhow::Result<T> {
     serde_saphyr::from_str(contents(path)?).with_context(|| format!("cannot parse the embedded manifests/{path}"))
 }
 
@@ -88,6 +91,15 @@ mod tests {
 
         for path in kustomization.resources {
             assert_eq!(contents(&path).unwrap(), std::fs::read_to_string(format!("manifests/{path}")).unwrap());
+        }
+    }
+
+    #[test]
+    fn pod_with_a_host_path_or_the_hosts_firewall_is_not_confined_by_selinux() {
+        for path in ["agent.yaml", "gateway.yaml", "gateway/pod.yaml"] {
+            let object: Value = parse(path).unwrap();
+            let pod = object.pointer("/spec/template/spec").unwrap_or(&object["spec"]);
+            assert_eq!(pod["securityContext"]["seLinuxOptions"]["type"], keys::SELINUX_HOST_ACCESS, "{path}");
         }
     }
 

@@ -16,6 +16,7 @@ use super::objects::{self, Object};
 use super::uninstall::{namespace_is_gone, stop_pods};
 use super::wait::Waiter;
 use super::{Report, manifests};
+use crate::control_plane::server::load_balancer_addresses;
 use crate::keys::{self, cluster_role, entry, object};
 use crate::net::Address;
 
@@ -48,7 +49,7 @@ pub async fn find_lost_settings(client: &Client) -> kube::Result<LostSettings> {
 
     // The ConfigMap may have been edited since the copy was made, so the address that the agents use takes precedence.
     if let Some(published) = published
-        && (stored.contains_key(entry::TUNNEL_ADDRESS) || !is_on_tunnel_node_port(client, &published).await?)
+        && (stored.contains_key(entry::TUNNEL_ADDRESS) || !are_default_addresses(client, &published).await?)
     {
         stored.insert(entry::TUNNEL_ADDRESS.to_owned(), published);
     }
@@ -56,11 +57,14 @@ pub async fn find_lost_settings(client: &Client) -> kube::Result<LostSettings> {
 }
 
 /// Whether these look like the addresses that the servers choose when the settings name none.
-async fn is_on_tunnel_node_port(client: &Client, addresses: &str) -> kube::Result<bool> {
+async fn are_default_addresses(client: &Client, addresses: &str) -> kube::Result<bool> {
     let service = Api::<Service>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::TUNNEL_SERVICE).await?;
+    let of_load_balancer: Vec<_> = service.iter().flat_map(load_balancer_addresses).collect();
     let node_port = service.and_then(|service| service.spec?.ports?.first()?.node_port);
 
-    let is_default = |address: &Address| address.is_ip() && Some(address.port.into()) == node_port;
+    let is_default = |address: &Address| {
+        of_load_balancer.contains(address) || (address.is_ip() && Some(address.port.into()) == node_port)
+    };
     Ok(Address::list(addresses).is_ok_and(|addresses| addresses.iter().all(is_default)))
 }
 

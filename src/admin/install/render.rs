@@ -83,7 +83,7 @@ mod tests {
             assert!(new.contains(risky) && !old.contains(risky), "{risky}");
         }
         let image_count = old.matches("\"image\":\"example/holdfast:1\"").count();
-        assert_eq!(image_count, 3, "the settings, the servers and the agents");
+        assert_eq!(image_count, 4, "the settings, the servers, the agents and the gateways");
     }
 
     #[test]

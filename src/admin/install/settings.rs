@@ -3,10 +3,10 @@
 //! Settings are stored in the ConfigMap `holdfast-settings`, so a flag stays in effect until a later install changes
 //! it. This module reads what is stored, merges the [`Choices`] of this run into it, and validates the result.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Service};
 use kube::api::ListParams;
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -22,6 +22,8 @@ use crate::parse;
 /// The minor version of Kubernetes that is assumed when there is no cluster to ask.
 const ASSUMED_MINOR_VERSION: u32 = 34;
 const OLDEST_MINOR_VERSION: u32 = 21;
+const DEFAULT_REPLICAS: i32 = 2;
+const SERVICE_TYPES: [&str; 3] = ["NodePort", "LoadBalancer", "ClusterIP"];
 const DEFAULT_EXTERNAL_PORT: u16 = 8443;
 
 #[derive(Debug, thiserror::Error)]
@@ -106,6 +108,15 @@ impl ClusterState {
                 stored.insert(key::IMAGE.to_owned(), image);
             }
         }
+
+        // So does the Service, whose type may have been changed with kubectl or kustomize.
+        let services = Api::<Service>::namespaced(client.clone(), keys::NAMESPACE);
+        let service_type = services.get_opt(object::TUNNEL_SERVICE).await?.and_then(|service| service.spec?.type_);
+        if let Some(service_type) = service_type
+            && (service_type != SERVICE_TYPES[0] || stored.contains_key(key::TUNNEL_SERVICE_TYPE))
+        {
+            stored.insert(key::TUNNEL_SERVICE_TYPE.to_owned(), service_type);
+        }
         Ok(Self { stored, unrecovered_tunnel_address, replicas, has_cloud_label, minor_version })
     }
 }
@@ -124,6 +135,7 @@ pub async fn minor_version(client: &Client) -> Result<u32, SettingsError> {
 pub struct Settings {
     /// Only an installation with an external server can lack an image. It then has no agents.
     pub image: Option<String>,
+    pub image_pull_secret: Option<String>,
     /// The address of a server that runs outside the cluster.
     pub external: Option<Address>,
     /// Empty if the servers choose the addresses.
@@ -137,6 +149,9 @@ pub struct Settings {
     pub stored: BTreeMap<String, String>,
     /// The input of the settings map: the normalized value of each setting that is in effect.
     pub values: BTreeMap<String, Value>,
+    /// The keys of the settings that take precedence over edits to the objects. These are the ones that this run names,
+    /// and those that were read from the objects.
+    pub overriding: BTreeSet<&'static str>,
 }
 
 impl Settings {
@@ -155,7 +170,15 @@ impl Settings {
         }
 
         let mut stored = cluster.stored;
-        choices.merge_into(&mut stored);
+        let mut overriding = BTreeSet::from([key::IMAGE, key::REPLICAS]);
+        for (key, value) in choices.given().map_err(invalid)? {
+            overriding.insert(key);
+            if value.is_empty() {
+                stored.remove(key);
+            } else {
+                stored.insert(key.to_owned(), value);
+            }
+        }
         // An unclassified node must not get a server.
         let is_placed = [key::SERVER_NODES, key::EXTERNAL].iter().any(|key| stored.contains_key(*key));
         if cluster.has_cloud_label && !is_placed {
@@ -177,8 +200,19 @@ impl Settings {
             return Err(invalid("--image must not contain white space"));
         }
 
-        if !get(key::TLS_SECRET).is_none_or(parse::is_object_name) {
-            return Err(invalid("--tls-secret must be the name of a Secret"));
+        for key in [key::TLS_SECRET, key::IMAGE_PULL_SECRET] {
+            if !get(key).is_none_or(parse::is_object_name) {
+                return Err(invalid(format!("--{key} must be the name of a Secret")));
+            }
+        }
+        let has_gateway = boolean(&stored, key::GATEWAY)?.unwrap_or(true);
+        let service_type = get(key::TUNNEL_SERVICE_TYPE).map(service_type).transpose()?;
+        if service_type == Some("ClusterIP") && tunnel_addresses.is_empty() {
+            return Err(invalid("agents cannot reach a tunnel Service of the type ClusterIP; add --tunnel-address"));
+        }
+        if let Some(text) = get(key::TUNNEL_SERVICE_ANNOTATIONS) {
+            serde_json::from_str::<BTreeMap<String, String>>(text)
+                .map_err(|_| invalid("the setting tunnel-service-annotations must be a JSON object of strings"))?;
         }
         validate_allowed_ports(get(key::ALLOW_PORTS).unwrap_or_default())?;
         if let Some(text) = get(key::NODE_PORT_MEMORY) {
@@ -200,7 +234,9 @@ impl Settings {
 
         let mut values: BTreeMap<_, _> = stored.iter().map(|(key, text)| (key.clone(), json!(text))).collect();
         let normalized = [
-            (key::REPLICAS, choices.replicas.or(cluster.replicas).map(Value::from)),
+            (key::REPLICAS, Some(choices.replicas.or(cluster.replicas).unwrap_or(DEFAULT_REPLICAS).into())),
+            (key::GATEWAY, (!has_gateway).then(|| json!("false"))),
+            (key::TUNNEL_SERVICE_TYPE, service_type.map(Value::from)),
             (key::KUBELET_PORT_OVERRIDE, kubelet_port_override.then(|| json!("true"))),
             (key::SERVER_NODES, (!server_nodes.is_empty()).then(|| json!(server_nodes.join(",")))),
             (key::SERVER_MEMORY_LIMIT, server_memory_limit.map(Value::from)),
@@ -215,6 +251,7 @@ impl Settings {
 
         Ok(Self {
             image,
+            image_pull_secret: get(key::IMAGE_PULL_SECRET).map(str::to_owned),
             external,
             tunnel_addresses,
             kubelet_port_override,
@@ -222,6 +259,7 @@ impl Settings {
             minor_version: cluster.minor_version,
             stored,
             values,
+            overriding,
         })
     }
 }
@@ -233,6 +271,12 @@ fn invalid(message: impl Into<String>) -> SettingsError {
 fn boolean(stored: &BTreeMap<String, String>, key: &str) -> Result<Option<bool>, SettingsError> {
     let Some(text) = stored.get(key) else { return Ok(None) };
     parse::parse_boolean(text).map(Some).ok_or_else(|| invalid(format!("--{key} must be true or false")))
+}
+
+/// Returns the type as Kubernetes spells it.
+fn service_type(text: &str) -> Result<&'static str, SettingsError> {
+    let known = SERVICE_TYPES.into_iter().find(|known| parse::normalize(known) == parse::normalize(text));
+    known.ok_or_else(|| invalid("--tunnel-service-type must be NodePort, LoadBalancer or ClusterIP"))
 }
 
 /// Returns the size as Kubernetes spells it.

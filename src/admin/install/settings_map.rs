@@ -15,10 +15,12 @@ use crate::parse;
 
 /// In a patch, this string stands for the setting's value.
 const PLACEHOLDER: &str = "$VALUE";
+/// This one stands for the setting's value read as JSON.
+const JSON_PLACEHOLDER: &str = "$JSON";
 
 pub struct SettingsMap(Vec<Setting>);
 
-/// It omits `helmValue` and `transient`, which only the chart needs.
+/// It leaves out `helmValue`, `transient` and `onByDefault`, which only the chart needs.
 #[derive(Deserialize)]
 struct Setting {
     key: String,
@@ -26,15 +28,32 @@ struct Setting {
     #[serde(default)]
     resources: Vec<String>,
     #[serde(default)]
+    omits: Vec<Target>,
+    #[serde(default)]
     webhooks: Vec<String>,
     #[serde(default)]
     patches: Vec<Patch>,
 }
 
+/// The objects of a kind, or one of them.
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Patch {
+struct Target {
     kind: String,
+    name: Option<String>,
+}
+
+impl Target {
+    fn includes(&self, object: &Object) -> bool {
+        object.kind() == self.kind && self.name.as_ref().is_none_or(|name| name == object.name())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Patch {
+    #[serde(flatten)]
+    target: Target,
+    when: Option<Value>,
     path: String,
     value: Value,
     #[serde(default)]
@@ -53,11 +72,24 @@ impl SettingsMap {
 
     /// Changes and extends `objects` for each setting that has a value.
     pub fn apply(&self, values: &BTreeMap<String, Value>, objects: &mut Vec<Object>) -> anyhow::Result<()> {
-        let active: Vec<_> = self.0.iter().filter_map(|setting| Some((setting, setting.value_in(values)?))).collect();
-        objects.extend(manifests::objects_in(active.iter().flat_map(|(setting, _)| &setting.resources))?);
+        for setting in self.0.iter().filter(|setting| setting.value_in(values).is_some()) {
+            objects.extend(manifests::objects_in(&setting.resources)?);
+            objects.retain(|object| !setting.omits.iter().any(|omitted| omitted.includes(object)));
+            setting.add_webhooks(objects)?;
+        }
+        self.patch(values, objects, |_| true)
+    }
 
-        for (setting, value) in active {
-            setting.apply(value, objects).with_context(|| format!("cannot apply the setting {}", setting.key))?;
+    /// Applies the patches of the settings whose keys are `included`. Applying them again changes nothing.
+    pub fn patch(
+        &self,
+        values: &BTreeMap<String, Value>,
+        objects: &mut [Object],
+        included: impl Fn(&str) -> bool,
+    ) -> anyhow::Result<()> {
+        for setting in self.0.iter().filter(|setting| included(&setting.key)) {
+            let Some(value) = setting.value_in(values) else { continue };
+            setting.patch(value, objects).with_context(|| format!("cannot apply the setting {}", setting.key))?;
         }
         Ok(())
     }
@@ -70,13 +102,16 @@ impl Setting {
         values.get(&self.key).filter(|_| requirement_is_met)
     }
 
-    fn apply(&self, value: &Value, objects: &mut [Object]) -> anyhow::Result<()> {
-        for patch in &self.patches {
-            for object in objects.iter_mut().filter(|object| object.kind() == patch.kind) {
+    fn patch(&self, value: &Value, objects: &mut [Object]) -> anyhow::Result<()> {
+        for patch in self.patches.iter().filter(|patch| patch.when.as_ref().is_none_or(|when| when == value)) {
+            for object in objects.iter_mut().filter(|object| patch.target.includes(object)) {
                 patch.apply(value, &mut object.0)?;
             }
         }
+        Ok(())
+    }
 
+    fn add_webhooks(&self, objects: &mut [Object]) -> anyhow::Result<()> {
         for addition in manifests::objects_in(&self.webhooks)? {
             for object in objects.iter_mut().filter(|object| object.kind() == addition.kind()) {
                 for webhook in addition.webhooks() {
@@ -107,8 +142,15 @@ impl Patch {
     }
 }
 
-/// Performs a JSON Patch "add" operation.
+/// Performs a JSON Patch "add" operation. An element that is appended to a list replaces one of the same name.
 fn add(object: &mut Value, path: &str, value: Value) -> anyhow::Result<()> {
+    let list = path.strip_suffix("/-").and_then(|list_path| object.pointer_mut(list_path)?.as_array_mut());
+    let has_same_name = |element: &&mut Value| value["name"].is_string() && element["name"] == value["name"];
+    if let Some(element) = list.into_iter().flatten().find(has_same_name) {
+        *element = value;
+        return Ok(());
+    }
+
     let patch: json_patch::Patch = serde_json::from_value(json!([{"op": "add", "path": path, "value": value}]))?;
     Ok(json_patch::patch(object, &patch)?)
 }
@@ -117,6 +159,10 @@ fn add(object: &mut Value, path: &str, value: Value) -> anyhow::Result<()> {
 fn substitute(template: &Value, value: &Value) -> Value {
     match template {
         Value::String(text) if text == PLACEHOLDER => value.clone(),
+        // The settings were validated, so this is JSON.
+        Value::String(text) if text == JSON_PLACEHOLDER => {
+            value.as_str().and_then(|json| json.parse().ok()).unwrap_or_default()
+        }
         Value::Array(items) => items.iter().map(|item| substitute(item, value)).collect(),
         Value::Object(fields) => fields.iter().map(|(name, field)| (name.clone(), substitute(field, value))).collect(),
         other => other.clone(),
@@ -186,6 +232,25 @@ mod tests {
 
         let pod = server_pod(json!({"server-nodes": "a,b"}));
         assert_eq!(pod.pointer(path).unwrap(), &json!([term("a"), term("b")]));
+    }
+
+    #[test]
+    fn once_the_servers_are_placed_each_term_for_the_gateway_needs_a_name_or_a_label_that_no_kubelet_can_set() {
+        for values in [json!({"pinned": "true"}), json!({"server-nodes": "a,b"})] {
+            let (map, values) = (SettingsMap::load().unwrap(), serde_json::from_value(values).unwrap());
+            let mut objects = manifests::objects_in(["gateway.yaml"]).unwrap();
+            map.apply(&values, &mut objects).unwrap();
+            let once = objects[0].0.clone();
+            map.patch(&values, &mut objects, |_| true).unwrap();
+            assert_eq!(objects[0].0, once);
+
+            let affinity = &once["spec"]["template"]["spec"]["affinity"]["nodeAffinity"];
+            for term in affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].as_array().unwrap() {
+                let term = term.to_string();
+                assert!(["metadata.name", "node-restriction", "node-role"].iter().any(|key| term.contains(key)), "{term}");
+                assert!(term.contains("NotIn"), "{term}");
+            }
+        }
     }
 
     #[test]

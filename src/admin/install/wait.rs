@@ -6,7 +6,6 @@
 use std::time::Duration;
 
 use anyhow::bail;
-use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
@@ -14,16 +13,18 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 
-use super::Report;
+use super::objects::Object;
 use super::settings::Settings;
+use super::{Report, manifests, probes, published_ca};
 use crate::k8s::{PodInfo, describe_error};
 use crate::keys::{self, object};
 use crate::net::Address;
 use crate::upgrade_api::PodUpgrade;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
-/// The wait for agents is short, because any of their nodes may be offline.
-const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The wait for agents and gateways is short, because any of their nodes may be offline.
+const DAEMON_SET_TIMEOUT: Duration = Duration::from_secs(30);
+const CONSECUTIVE_ANSWERS: usize = 3;
 
 pub enum Readiness {
     Ready,
@@ -71,21 +72,31 @@ impl<'a> Waiter<'a> {
     }
 
     pub async fn until_webhooks_and_api_work(&self) -> anyhow::Result<()> {
+        let mut configurations = manifests::all_objects()?;
+        configurations.retain(Object::is_webhook_configuration);
+
         self.until(async |client| {
-            if !webhooks_have_ca_bundles(client).await? {
-                return Ok(Readiness::WaitingFor("the leader to set the webhooks' caBundle".into()));
+            // Each call may reach another kube-apiserver, and another replica.
+            for _ in 0..CONSECUTIVE_ANSWERS {
+                for readiness in [check_aggregated_api(client).await?, check_webhooks(client, &configurations).await?] {
+                    if let Readiness::WaitingFor(_) = readiness {
+                        return Ok(readiness);
+                    }
+                }
             }
-            check_aggregated_api(client).await
+            Ok(Readiness::Ready)
         })
         .await
     }
 
-    /// Agents that do not connect cause only a warning.
-    pub async fn until_agents_connect(mut self) {
-        self.deadline = self.deadline.min(Instant::now() + AGENT_TIMEOUT);
+    /// Waits for the pods of the agent or the gateway DaemonSet. Pods that do not connect cause only a warning.
+    pub async fn until_daemon_sets_connect(mut self, names: &[&str]) {
+        self.deadline = self.deadline.min(Instant::now() + DAEMON_SET_TIMEOUT);
 
-        if let Err(timeout) = self.until(check_agents).await {
-            (self.report)(&format!("warning: {timeout}"));
+        for name in names {
+            if let Err(timeout) = self.until(async |client| check_daemon_set(client, name).await).await {
+                (self.report)(&format!("warning: {timeout}"));
+            }
         }
     }
 }
@@ -123,13 +134,19 @@ async fn check_connection_config(client: &Client, settings: &Settings) -> kube::
     Ok(Readiness::WaitingFor(format!("a server to publish its CA and address{hint}")))
 }
 
-async fn webhooks_have_ca_bundles(client: &Client) -> kube::Result<bool> {
-    let mutating = Api::<MutatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?;
-    let validating = Api::<ValidatingWebhookConfiguration>::all(client.clone()).get(object::WEBHOOKS).await?;
+async fn check_webhooks(client: &Client, configurations: &[Object]) -> kube::Result<Readiness> {
+    let ca_bundle = published_ca(client).await?;
+    for configuration in configurations {
+        let live = configuration.api(client).get(configuration.name()).await?;
+        if !probes::has_ca_bundle(&Object(live.data), &ca_bundle) {
+            return Ok(Readiness::WaitingFor("the leader to set the webhooks' caBundle".into()));
+        }
+    }
 
-    let mutating = mutating.webhooks.into_iter().flatten().map(|webhook| webhook.client_config);
-    let validating = validating.webhooks.into_iter().flatten().map(|webhook| webhook.client_config);
-    Ok(mutating.chain(validating).all(|config| config.ca_bundle.is_some()))
+    Ok(match probes::unreached_webhooks(client).await?.first() {
+        Some(resource) => Readiness::WaitingFor(format!("kube-apiserver to reach the webhook for {resource}")),
+        None => Readiness::Ready,
+    })
 }
 
 async fn check_aggregated_api(client: &Client) -> kube::Result<Readiness> {
@@ -149,20 +166,22 @@ async fn check_aggregated_api(client: &Client) -> kube::Result<Readiness> {
     })
 }
 
-async fn check_agents(client: &Client) -> kube::Result<Readiness> {
-    let daemon_set = Api::<DaemonSet>::namespaced(client.clone(), keys::NAMESPACE).get_opt(object::AGENT).await?;
+async fn check_daemon_set(client: &Client, name: &str) -> kube::Result<Readiness> {
+    let daemon_set = Api::<DaemonSet>::namespaced(client.clone(), keys::NAMESPACE).get_opt(name).await?;
     let Some(daemon_set) = daemon_set else { return Ok(Readiness::Ready) };
+    let component = name.trim_start_matches("holdfast-");
 
-    // An agent is ready only while it is connected.
+    // An agent or a gateway is ready only while it is connected. The agents' rollout may take days, and the gateways' not.
     let status = daemon_set.status.unwrap_or_default();
-    let (connected, desired) = (status.number_ready, status.desired_number_scheduled);
+    let updated = if name == object::GATEWAY { status.updated_number_scheduled.unwrap_or(0) } else { i32::MAX };
+    let (connected, desired) = (status.number_ready.min(updated), status.desired_number_scheduled);
     let status_is_current = status.observed_generation >= daemon_set.metadata.generation;
     if status_is_current && connected >= desired {
         return Ok(Readiness::Ready);
     }
 
-    let cause = describe_stuck_pod(client, "agent").await?;
-    Ok(waiting_with_cause(format!("the agents, {connected} of {desired} connected"), cause))
+    let cause = describe_stuck_pod(client, component).await?;
+    Ok(waiting_with_cause(format!("the {component}s, {connected} of {desired} connected"), cause))
 }
 
 /// Says why one of the component's pods cannot run, if there is such a pod.

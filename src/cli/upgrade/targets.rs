@@ -6,9 +6,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{anyhow, bail, ensure};
-use k8s_openapi::api::core::v1::Node;
-use kube::api::ListParams;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use crate::cli::kube_flags::{Scope, parse_object_name};
 use crate::cli::selection::{ListError, PodKey, Selection, strip_daemon_set_kind};
@@ -46,13 +44,17 @@ impl Targets {
         let [daemon_set] = &self.targets[..] else {
             bail!("--node, --node-selector and --all-nodes take exactly one DaemonSet; to name pods, leave them out");
         };
-        let mut pods = Selection::of_daemon_set(scope, daemon_set).await?.list().await?;
+        let selection = Selection::of_daemon_set(scope, daemon_set).await?;
 
-        if !self.all_nodes {
-            let nodes = match &self.node_selector {
-                Some(selector) => nodes_matching(scope, selector).await?,
-                None => self.named_nodes(daemon_set, &pods)?,
-            };
+        let mut pods = match &self.node_selector {
+            Some(selector) => {
+                ensure!(!selector.trim().is_empty(), "the node selector is empty; for every node, use --all-nodes");
+                selection.list_on_nodes(selector).await?
+            }
+            None => selection.list().await?,
+        };
+        if !self.node.is_empty() {
+            let nodes = self.named_nodes(daemon_set, &pods)?;
             pods.retain(|pod| nodes.contains(&pod.status.node));
         }
         ensure!(!pods.is_empty(), "{daemon_set} has no pod on any of the selected nodes");
@@ -89,13 +91,6 @@ impl Targets {
         }
         Ok(pods)
     }
-}
-
-async fn nodes_matching(scope: &Scope, selector: &str) -> anyhow::Result<BTreeSet<String>> {
-    ensure!(!selector.trim().is_empty(), "the node selector is empty; for every node, use --all-nodes");
-    let api = Api::<Node>::all(scope.client.clone());
-    let nodes = api.list_metadata(&ListParams::default().labels(selector)).await?;
-    Ok(nodes.iter().map(ResourceExt::name_any).collect())
 }
 
 /// Reads `NAME` or `pod/NAME`. Fails if the argument names a DaemonSet.

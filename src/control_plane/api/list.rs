@@ -3,11 +3,14 @@
 //! A list is kube-apiserver's own list of pods, filtered and converted one pod at a time. Its `resourceVersion` and
 //! `continue` token are passed through, so selectors, paging and versions work the same on every replica.
 
+use std::collections::HashSet;
+
 use actix_web::HttpResponse;
 use actix_web::web::Data;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::ObjectMeta;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{ListParams, ObjectMeta};
 use kube::core::ListMeta;
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::State;
@@ -17,12 +20,13 @@ use super::objects::{Framing, Objects, unreadable};
 use super::request::ApiRequest;
 use super::streaming::{self, Sink};
 use super::upstream::pods_request;
-use crate::k8s::StatusError;
-use crate::upgrade_api::PodUpgrade;
+use crate::k8s::{NodeName, PodInfo, StatusError};
+use crate::upgrade_api::{NODE_SELECTOR, PodUpgrade};
 use crate::web::Charge;
 
 /// The most pods that kube-apiserver is asked for at once.
 const UPSTREAM_PAGE_SIZE: usize = 250;
+const NODE_PAGE_SIZE: u32 = 100;
 /// The most upstream pages that are read to fill one page for the client. The API allows a page to be short.
 const MAX_UPSTREAM_PAGES: usize = 20;
 /// The client's parameters that say where a list starts.
@@ -67,12 +71,20 @@ async fn write_list(
             sink.write(format!("\"{field}\":{value},").as_bytes()).await;
         }
     }
+    let nodes = match request.parameter(NODE_SELECTOR) {
+        Some(selector) => {
+            sink.write(format!("\"{NODE_SELECTOR}\":{},", json!(selector)).as_bytes()).await;
+            Some(nodes_matching(state, selector).await?)
+        }
+        None => None,
+    };
     sink.write(format!("\"{items_field}\":[").as_bytes()).await;
 
     let mut pods = PodList::open(state, request, limit, &START_PARAMETERS).await?;
     let mut filter = ManagedFilter::default();
     while let Some(pod) = pods.next(|pod| render_item(filter.view(&state.cache, pod))).await? {
-        if filter.includes(state, &pod.ownership).await? {
+        let is_on_selected_node = nodes.as_ref().is_none_or(|nodes| nodes.contains(&pod.node));
+        if is_on_selected_node && filter.includes(state, &pod.ownership).await? {
             if pods.accepted > 0 {
                 sink.write(b",").await;
             }
@@ -89,6 +101,22 @@ async fn write_list(
     Ok(())
 }
 
+/// The names of the Nodes that match a label selector, which kube-apiserver evaluates.
+async fn nodes_matching(state: &State, selector: &str) -> Result<HashSet<NodeName>, StatusError> {
+    let api = Api::<Node>::all(state.client.clone());
+    let mut params = ListParams::default().labels(selector).limit(NODE_PAGE_SIZE);
+
+    let mut names = HashSet::new();
+    loop {
+        let page = api.list_metadata(&params).await?;
+        names.extend(page.iter().map(|node| NodeName::from(node.name_any().as_str())));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(names);
+        }
+    }
+}
+
 /// A pod as it is kept during a wait. A parsed pod can take many times the memory of its JSON.
 pub(super) struct RenderedPod {
     /// What the client gets.
@@ -96,19 +124,21 @@ pub(super) struct RenderedPod {
     /// A pod with only the namespace and the controller of the real one, for [`ManagedFilter`].
     pub ownership: Pod,
     pub has_owner: bool,
+    node: NodeName,
 }
 
 impl RenderedPod {
     pub fn new(pod_json: &[u8], render: impl Fn(&Pod) -> Value) -> Result<Self, StatusError> {
         let pod: Pod = serde_json::from_slice(pod_json).map_err(unreadable)?;
         let json = render(&pod).to_string();
+        let node = PodInfo::from(&pod).node;
 
         let ObjectMeta { namespace, owner_references, .. } = pod.metadata;
         let owners = owner_references.unwrap_or_default();
         let controller = owners.iter().find(|owner| owner.controller == Some(true)).cloned();
         let metadata =
             ObjectMeta { namespace, owner_references: Some(Vec::from_iter(controller)), ..Default::default() };
-        Ok(Self { json, ownership: Pod { metadata, ..Default::default() }, has_owner: !owners.is_empty() })
+        Ok(Self { json, ownership: Pod { metadata, ..Default::default() }, has_owner: !owners.is_empty(), node })
     }
 }
 
@@ -166,6 +196,15 @@ async fn open_page(
     let size = room.unwrap_or(usize::MAX).min(UPSTREAM_PAGE_SIZE).to_string();
     let mut added = vec![("limit", size.as_str())];
     added.extend(continue_token.map(|token| ("continue", token)));
+
+    // With a limit, a version alone means exactly that version. A client that gave no limit did not ask for that.
+    let is_forwarded =
+        |name| forwarded.contains(&name) && request.parameter(name).is_some_and(|value| !value.is_empty());
+    let has_version_alone =
+        is_forwarded("resourceVersion") && !is_forwarded("resourceVersionMatch") && !is_forwarded("continue");
+    if room.is_none() && has_version_alone {
+        added.push(("resourceVersionMatch", "NotOlderThan"));
+    }
 
     let upstream_request = pods_request(request, forwarded, &added)?;
     Objects::open(&state.client, upstream_request, Framing::List, Charge::new(&request.http)).await

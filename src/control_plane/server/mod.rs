@@ -32,10 +32,11 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
+pub use self::addresses::load_balancer_addresses;
 pub use self::options::Options;
 use crate::control_plane::api;
 use crate::control_plane::node::kubelet_port::{self, Claim};
-use crate::control_plane::node::{autonomy, machines, records};
+use crate::control_plane::node::{autonomy, edge_addresses, machines, records};
 use crate::control_plane::nodeport::ReleasedPorts;
 use crate::control_plane::upgrade::{UpgradeService, rollout};
 use crate::k8s::{InformerCache, keep_running, leader, replicas};
@@ -74,7 +75,7 @@ pub async fn run(options: Options, client: Client, stop: CancellationToken) -> a
         node_metrics::register(replica.cache.clone(), replica.registry.clone())?;
     }
     if options.egress.listens() {
-        egress::start(&mut tasks, options.egress, &replica.client, replica.registry.clone())?;
+        egress::start(&mut tasks, options.egress, egress::PodWatch::All, &replica.client, replica.registry.clone())?;
     }
     let https_server = replica.start_https(&mut tasks, https_socket, options.node_port_memory, &stop)?;
     let mut election = replica.start_election(machine_controller, options.max_pulls.get(), &stop);
@@ -225,6 +226,7 @@ impl Replica {
             keep_running("publish", || publish::run(client.clone(), credentials.clone(), tunnel_addresses.clone())),
             keep_running("rollouts", || rollout::run(client.clone(), cache.clone(), registry.clone(), max_pulls)),
             keep_running("autonomy", || autonomy::run(client.clone(), cache.clone())),
+            keep_running("edge-addresses", || edge_addresses::run(client, cache)),
             keep_running("node-records", || records::run(client, cache)),
             async {
                 let Some(controller) = machine_controller else { return };

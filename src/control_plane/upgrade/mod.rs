@@ -21,7 +21,7 @@
 
 mod capacity;
 mod cleanup;
-mod placement;
+pub mod placement;
 mod plan;
 mod protocol;
 mod pull;

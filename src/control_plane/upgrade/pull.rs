@@ -26,6 +26,25 @@ const MAX_BACKOFF: SignedDuration = SignedDuration::from_mins(10);
 /// The user `nobody`.
 const UNPRIVILEGED_USER: i64 = 65534;
 
+/// These turn off the webhooks that can be set to inject a container or a volume into every pod of a namespace. The
+/// servers' admission policy would reject such a pod.
+const INJECTOR_OPT_OUT_LABELS: [(&str, &str); 3] = [
+    ("sidecar.istio.io/inject", "false"),
+    ("kuma.io/sidecar-injection", "disabled"),
+    ("admission.datadoghq.com/enabled", "false"),
+];
+const INJECTOR_OPT_OUT_ANNOTATIONS: [(&str, &str); 7] = [
+    ("linkerd.io/inject", "disabled"),
+    ("consul.hashicorp.com/connect-inject", "false"),
+    ("appmesh.k8s.aws/sidecarInjectorWebhook", "disabled"),
+    ("openservicemesh.io/sidecar-injection", "disabled"),
+    ("dynatrace.com/inject", "false"),
+    ("oneagent.dynatrace.com/inject", "false"),
+    ("sidecar.opentelemetry.io/inject", "false"),
+];
+const OPEN_TELEMETRY_LANGUAGES: [&str; 8] =
+    ["java", "nodejs", "python", "dotnet", "go", "apache-httpd", "nginx", "sdk"];
+
 /// What a pull pod asks for. kube-apiserver may reject one form and admit the next.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -83,6 +102,14 @@ pub fn manifest(newest: &TargetRevision, pod: &PodInfo, form: Form, as_critical:
     let template_user = spec.security_context.as_ref().and_then(|context| context.run_as_user);
     let user = template_user.filter(|user| *user != 0).unwrap_or(UNPRIVILEGED_USER);
 
+    let mut labels = Value::from_iter(INJECTOR_OPT_OUT_LABELS);
+    labels[keys::pod::PULL] = json!(newest.revision);
+    let mut annotations = Value::from_iter(INJECTOR_OPT_OUT_ANNOTATIONS);
+    annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "true".into();
+    for language in OPEN_TELEMETRY_LANGUAGES {
+        annotations[format!("instrumentation.opentelemetry.io/inject-{language}")] = "false".into();
+    }
+
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -91,8 +118,8 @@ pub fn manifest(newest: &TargetRevision, pod: &PodInfo, form: Form, as_critical:
             "name": format!("holdfast-pull-{}", pod.uid),
             "namespace": pod.namespace,
             // It has none of the DaemonSet's labels, or the DaemonSet and its Services would select it.
-            "labels": {keys::pod::PULL: newest.revision, "sidecar.istio.io/inject": "false"},
-            "annotations": {"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "true"},
+            "labels": labels,
+            "annotations": annotations,
             // `kubectl drain` stops at a pod that has no controller.
             "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": true}],
         },

@@ -11,7 +11,7 @@ use tracing::{info, instrument};
 
 use super::outbox::Entry;
 use super::{Agent, inhibit, pod_view};
-use crate::edge::store::disk;
+use crate::disk;
 use crate::tunnel::transport::{Stream, wire};
 use crate::upgrade_api::Verb;
 use crate::upgrade_api::wire::{ApprovalRequest, ApprovalResponse};

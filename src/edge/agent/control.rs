@@ -13,7 +13,7 @@ use tracing::{instrument, warn};
 
 use super::outbox::{Entry, REDELIVERY_DELAY, Reply};
 use super::{Agent, inhibit, pod_view};
-use crate::edge::store::disk;
+use crate::disk;
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::{Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};

@@ -1,7 +1,8 @@
 //! Opens an authenticated connection from the agent to a server.
 //!
-//! The dialer tries the known tunnel addresses in random order until one works. It reads the addresses, the CA and the
-//! credential from their files on every attempt, because the kubelet renews those files.
+//! The dialer tries the known tunnel addresses in random order until one works, and does not wait for one that is slow to
+//! answer. It reads the addresses, the CA and the credential from their files on every attempt, because the kubelet
+//! renews those files.
 
 use std::path::PathBuf;
 
@@ -10,7 +11,10 @@ use jiff::Timestamp;
 use rustls::ClientConfig;
 use tracing::info;
 
+use super::kube_proxy_bypass::KubeProxyBypass;
 use crate::keys;
+use crate::net::proxy::Proxy;
+use crate::net::tcp::first_success;
 use crate::net::{Address, Socket};
 use crate::pki::{Roots, TlsFiles, read_file, tls};
 use crate::tunnel::transport::dial;
@@ -32,6 +36,9 @@ pub struct Dialer {
     /// token
     #[arg(long, value_name = "FILE", conflicts_with = "token_file")]
     kubelet_certificate: Vec<PathBuf>,
+    /// Reach a load balancer's IP address itself, where kube-proxy would substitute a pod's; this needs NET_ADMIN
+    #[arg(long, env = "HOLDFAST_BYPASS_KUBE_PROXY")]
+    bypass_kube_proxy: bool,
 }
 
 /// What the agent authenticates with: either a token, or a client certificate inside `tls`.
@@ -97,28 +104,61 @@ impl Dialer {
         Ok(addresses)
     }
 
-    /// Runs `handshake` on a new socket to each address, and returns the first success.
+    /// Runs `handshake` on a socket to one address after another, and returns the first success.
     async fn try_each_address<T, F>(&self, handshake: impl Fn(Socket, Address) -> F) -> anyhow::Result<T>
     where
         F: Future<Output = anyhow::Result<T>>,
     {
-        let mut addresses = self.addresses()?;
-        fastrand::shuffle(&mut addresses);
+        let mut untried = self.addresses()?;
+        fastrand::shuffle(&mut untried);
 
         let mut failures = Vec::new();
-        for address in addresses {
-            let attempt = async {
-                let socket = dial::with_env_proxy(&address).await?;
-                handshake(socket, address.clone()).await
-            };
-            match attempt.await {
-                Ok(value) => return Ok(value),
-                Err(error) => failures.push(format!("{address}: {error:#}")),
+        loop {
+            // Only the sockets are opened side by side. Two handshakes at once would make two sessions.
+            let (opened, mut failed) = self.open_first_socket(&untried).await;
+            let is_last_round = opened.is_none();
+            if let Some((address, socket)) = opened {
+                match handshake(socket, address.clone()).await {
+                    Ok(value) => return Ok(value),
+                    Err(error) => failed.push((address, error)),
+                }
+            }
+
+            for (address, error) in failed {
+                untried.retain(|other| *other != address);
+                failures.push(format!("{address}: {error:#}"));
+            }
+            if is_last_round || untried.is_empty() {
+                // Sorting makes the same failures give the same message, which is then logged only once.
+                failures.sort();
+                bail!(failures.join("; "));
             }
         }
+    }
 
-        // Sorting makes the same failures give the same message, which is then logged only once.
-        failures.sort();
-        bail!(failures.join("; "))
+    /// Returns the socket to the address that answers first, and the addresses that had failed by then.
+    async fn open_first_socket(
+        &self,
+        addresses: &[Address],
+    ) -> (Option<(Address, Socket)>, Vec<(Address, anyhow::Error)>) {
+        let bypass = if self.bypass_kube_proxy { KubeProxyBypass::start().await } else { None };
+
+        let open = async |address: &Address| match (Proxy::from_env(address)?, &bypass) {
+            (None, Some(bypass)) => bypass.connect(address).await,
+            (proxy, _) => dial::through(proxy, address).await,
+        };
+        let attempts = addresses.iter().map(|address| async {
+            match open(address).await {
+                Ok(socket) => Ok((address.clone(), socket)),
+                Err(error) => Err((address.clone(), error)),
+            }
+        });
+
+        let mut failed = Vec::new();
+        let opened = first_success(attempts.collect(), |failure| failed.push(failure)).await;
+        if let Some(bypass) = bypass {
+            bypass.stop().await;
+        }
+        (opened, failed)
     }
 }

@@ -15,6 +15,7 @@
 //! | File | Purpose |
 //! |---|---|
 //! | `dialer.rs` | Opens an authenticated connection to a server |
+//! | `kube_proxy_bypass.rs` | Keeps kube-proxy from rewriting a load balancer's address |
 //! | `uplink.rs` | Keeps a connection open, and dispatches its streams |
 //! | `ports.rs` | Relays a stream to an allowed port of the node |
 //! | `approval.rs` | Answers whether a pod may be replaced now |
@@ -27,6 +28,7 @@ mod approval;
 mod control;
 mod dialer;
 pub(crate) mod inhibit;
+mod kube_proxy_bypass;
 mod local_api;
 pub(crate) mod outbox;
 mod pod_view;
@@ -48,8 +50,8 @@ use self::outbox::Outbox;
 use self::pods::Pods;
 pub use self::ports::AllowedPorts;
 use self::uplink::ConnectionStatus;
+use crate::disk;
 use crate::edge::KUBELET_PROXY_METRICS_PORT;
-use crate::edge::store::disk;
 use crate::net::loopback;
 
 /// Some Windows editors start a text file with this.

@@ -21,7 +21,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use crate::edge::store::disk;
+use crate::disk;
 use crate::k8s::StatusError;
 use crate::upgrade_api::{PodUpgrade, UpgradeCommand, Verb};
 

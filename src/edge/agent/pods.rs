@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::edge::store::disk;
+use crate::disk;
 
 const FORMAT: u32 = 1;
 const SAVE_RETRY_INTERVAL: Duration = Duration::from_secs(2);

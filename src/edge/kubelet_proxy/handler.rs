@@ -26,7 +26,8 @@ use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
 use super::upstream::{ClientIdentity, Upstream};
-use crate::edge::store::{Origin, Store, disk};
+use crate::disk;
+use crate::edge::store::{Origin, Store};
 use crate::k8s::sanitize;
 
 /// More than kube-apiserver accepts in a request, or stores for one object.

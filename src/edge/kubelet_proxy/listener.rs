@@ -22,6 +22,7 @@ use tracing::{Instrument, info_span, instrument, warn};
 use super::handler::Proxy;
 use super::metrics::CONNECTIONS;
 use super::upstream::ClientIdentity;
+use crate::edge::kubeconfig::Pem;
 use crate::net::accept;
 use crate::pki::{TlsFiles, certificates, tls};
 
@@ -84,17 +85,23 @@ impl Listener {
 
     /// Finds the kubelet's files that hold the presented certificate.
     ///
-    /// They are read for each connection, because a kubelet reconnects after it has renewed its certificate.
+    /// They are read for each connection, because a kubelet reconnects after it has renewed its certificate,
+    /// and when it is restarted with a changed kubeconfig.
     fn authenticate(&self, presented: Option<&CertificateDer>) -> Option<Arc<ClientIdentity>> {
-        self.kubelet_certificates.iter().find_map(|files| {
-            let (certificate_file, key_file) = files.split_once(',').unwrap_or((files, files));
-            let chain = std::fs::read_to_string(certificate_file).ok()?;
+        let from_flags = self.kubelet_certificates.iter().map(|files| {
+            let (certificate, key) = files.split_once(',').unwrap_or((files, files));
+            (Pem::File(certificate.into()), Pem::File(key.into()))
+        });
+        let kubeconfig = self.proxy.upstream.reload_kubeconfig();
+        let from_kubeconfig = kubeconfig.map(|kubeconfig| (kubeconfig.certificate, kubeconfig.key));
+
+        from_flags.chain(from_kubeconfig).find_map(|(certificate, key)| {
+            let chain = certificate.read().ok()?;
             if certificates(&chain).ok()?.first() != presented {
                 return None;
             }
 
-            let key = std::fs::read_to_string(key_file).ok()?;
-            Some(Arc::new(ClientIdentity { chain, key }))
+            Some(Arc::new(ClientIdentity { chain, key: key.read().ok()? }))
         })
     }
 }

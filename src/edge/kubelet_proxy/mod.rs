@@ -28,9 +28,11 @@ mod watch;
 mod write_behind;
 
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use actix_web::HttpResponse;
+use actix_web::web::{self, ServiceConfig};
 use anyhow::{Context, bail};
 use futures::FutureExt;
 use tokio::net::TcpListener;
@@ -43,16 +45,18 @@ use self::listener::Listener;
 use self::metrics::INFO;
 pub use self::metrics::name as metric_name;
 use self::upstream::Upstream;
+use crate::edge::kubeconfig::Kubeconfig;
 use crate::edge::store::Store;
 use crate::web::probes::{self, Health};
 
-/// The loopback port that the kubelet connects to.
-pub const PORT: u16 = 10269;
 /// The loopback port for `/metrics`, `/healthz` and `/readyz`. The last fails while the cache cannot be written.
 pub const METRICS_PORT: u16 = super::KUBELET_PROXY_METRICS_PORT;
 /// The file in `--tls-dir` with `USER:PASSWORD` for the proxy in `HTTPS_PROXY`. They are kept out of that variable,
 /// because a static pod's environment shows in its mirror pod.
 pub const PROXY_CREDENTIALS_FILE: &str = "proxy-credentials";
+pub const KUBECONFIG_VARIABLE: &str = "HOLDFAST_KUBELET_KUBECONFIG";
+/// The probe that succeeds while the kubelet's kubeconfig points at this proxy.
+pub const IN_USE_PATH: &str = "/readyz/in-use";
 const MEBIBYTE: usize = 1 << 20;
 
 /// The flags of `holdfast cache`. Static pod manifests on nodes contain them.
@@ -70,6 +74,9 @@ pub struct Options {
     /// A client certificate that the kubelet may use, and its key if that is in another file
     #[arg(long, value_name = "FILE[,KEY]", required = true)]
     kubelet_certificate: Vec<String>,
+    /// The kubelet's kubeconfig; its server, CA and certificate take precedence over the flags, and may change
+    #[arg(long, value_name = "FILE", env = KUBECONFIG_VARIABLE)]
+    kubelet_kubeconfig: Option<PathBuf>,
     /// Directory for the cached objects
     #[arg(long, value_name = "DIR")]
     objects_dir: PathBuf,
@@ -77,7 +84,7 @@ pub struct Options {
     #[arg(long, value_name = "MIB", default_value_t = 128)]
     max_size: u16,
     /// Port for the kubelet, on 127.0.0.1
-    #[arg(long, default_value_t = PORT)]
+    #[arg(long, default_value_t = super::KUBELET_PROXY_PORT)]
     port: u16,
     /// Port for /metrics and /healthz, on 127.0.0.1
     #[arg(long, value_name = "PORT", default_value_t = METRICS_PORT)]
@@ -93,7 +100,12 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     let metrics_socket = bind_loopback(options.metrics_port).await?.into_std()?;
 
     let acceptor = listener::tls_acceptor(&options.tls_dir)?;
-    let upstream = Arc::new(Upstream::new(options.server, options.server_name, options.tls_dir)?);
+    let upstream = Arc::new(Upstream::new(
+        options.server,
+        options.server_name,
+        options.tls_dir,
+        options.kubelet_kubeconfig.clone(),
+    )?);
     let store = Arc::new(Store::open(options.objects_dir, usize::from(options.max_size) * MEBIBYTE));
     let proxy = Proxy { store: store.clone(), upstream: upstream.clone() };
     let listener = Arc::new(Listener { acceptor, kubelet_certificates: options.kubelet_certificate, proxy });
@@ -103,7 +115,11 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     INFO.with_label_values(&[&options.id]).set(1);
 
     let mut tasks = JoinSet::new();
-    tasks.spawn(probes::serve(metrics_socket, health.clone())?.map(drop));
+    let add_in_use_probe = move |routes: &mut ServiceConfig| {
+        let kubeconfig = options.kubelet_kubeconfig.clone();
+        routes.route(IN_USE_PATH, web::get().to(move || std::future::ready(in_use(kubeconfig.as_deref()))));
+    };
+    tasks.spawn(probes::serve_with(metrics_socket, health.clone(), add_in_use_probe)?.map(drop));
     tasks.spawn(async move { upstream.monitor().await });
     tasks.spawn(write_behind::run(store, health));
     tasks.spawn(listener.run(kubelet_socket));
@@ -113,6 +129,14 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         bail!("a task of the kubelet proxy stopped: {ended:?}");
     }
     Ok(())
+}
+
+fn in_use(kubeconfig: Option<&Path>) -> HttpResponse {
+    if kubeconfig.is_none_or(Kubeconfig::points_at_cache) {
+        HttpResponse::Ok().body("ok\n")
+    } else {
+        HttpResponse::ServiceUnavailable().body("the kubelet's kubeconfig does not point at the kubelet proxy\n")
+    }
 }
 
 async fn bind_loopback(port: u16) -> anyhow::Result<TcpListener> {

@@ -23,15 +23,16 @@ use tracing::{info, warn};
 use super::PROXY_CREDENTIALS_FILE;
 use super::metrics::ONLINE;
 use super::response::Body;
+use crate::edge::kubeconfig::{Kubeconfig, Pem};
 use crate::k8s::Backoff;
 use crate::net::Address;
-use crate::net::proxy::HttpProxy;
+use crate::net::proxy::Proxy;
 use crate::pki::{Roots, TlsFiles, read_file, tls};
 use crate::tunnel::transport::dial;
 
 /// A request that takes longer triggers a probe. This is also the shortest pause after a successful probe.
 const SLOW_RESPONSE: Duration = Duration::from_millis(1500);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The range of the pauses between probes during an outage.
 const MIN_PROBE_BACKOFF: Duration = Duration::from_millis(300);
 const MAX_PROBE_BACKOFF: Duration = Duration::from_secs(3);
@@ -53,12 +54,22 @@ pub struct ClientIdentity {
     pub key: String,
 }
 
+/// Where kube-apiserver is, and how it is verified.
+#[derive(PartialEq)]
+struct Target {
+    url: Uri,
+    /// The name in its certificate, if that is not the URL's host.
+    server_name: Option<String>,
+    /// A file is read for each connection.
+    ca: Pem,
+}
+
 /// The client for kube-apiserver.
 pub struct Upstream {
-    server: Uri,
-    /// The name in kube-apiserver's certificate, if it is not the URL's host.
-    server_name: Option<String>,
-    /// Holds kube-apiserver's `ca.crt`, and the credentials for the HTTP proxy. Both are read for each connection.
+    target: parking_lot::Mutex<Arc<Target>>,
+    /// The kubelet's kubeconfig, from which the target is updated.
+    kubeconfig: Option<PathBuf>,
+    /// Holds the credentials for the HTTP proxy, which are read for each connection.
     tls_dir: PathBuf,
     pool: Mutex<Pool>,
     /// Why kube-apiserver is unreachable, or `None` while it is reachable.
@@ -76,6 +87,7 @@ struct Pool {
 
 #[derive(Clone)]
 struct PooledConnection {
+    target: Arc<Target>,
     identity: Arc<ClientIdentity>,
     sender: SendRequest<Full<Bytes>>,
     /// Counts the open streams: the pool holds one reference, and each stream another.
@@ -91,16 +103,38 @@ impl PooledConnection {
 
 impl Upstream {
     /// Creates a client, which assumes that kube-apiserver is reachable until [`Self::monitor`] finds otherwise.
-    pub fn new(server: Uri, server_name: Option<String>, tls_dir: PathBuf) -> anyhow::Result<Self> {
-        ensure!(server.scheme_str() == Some("https"), "--server must be an https:// URL");
+    pub fn new(
+        url: Uri,
+        server_name: Option<String>,
+        tls_dir: PathBuf,
+        kubeconfig: Option<PathBuf>,
+    ) -> anyhow::Result<Self> {
+        ensure!(url.scheme_str() == Some("https"), "--server must be an https:// URL");
+        let target = Target { url, server_name, ca: Pem::File(tls_dir.join("ca.crt")) };
         Ok(Self {
-            server,
-            server_name,
+            target: Arc::new(target).into(),
+            kubeconfig,
             tls_dir,
             pool: Mutex::default(),
             outage: watch::Sender::default(),
             probe_requested: Notify::new(),
         })
+    }
+
+    /// Takes kube-apiserver's address and CA from the kubelet's kubeconfig, and returns that. If it cannot be used, the
+    /// last ones stay in effect.
+    pub fn reload_kubeconfig(&self) -> Option<Kubeconfig> {
+        let kubeconfig = Kubeconfig::read(self.kubeconfig.as_ref()?).ok()?;
+        let url = kubeconfig.server.parse().ok()?;
+        let target =
+            Target { url, server_name: kubeconfig.server_name.clone(), ca: Pem::Embedded(kubeconfig.ca.read().ok()?) };
+
+        let mut current = self.target.lock();
+        if **current != target {
+            info!(server = %target.url, "using the server and the CA in the kubelet's kubeconfig");
+            *current = Arc::new(target);
+        }
+        Some(kubeconfig)
     }
 
     /// Keeps track of whether kube-apiserver is reachable. It never returns.
@@ -125,8 +159,10 @@ impl Upstream {
 
     /// Completes a TLS handshake on a new connection, without a client certificate.
     async fn probe(&self) -> anyhow::Result<()> {
-        let roots = Roots::from_pem(&self.read_ca()?)?;
-        self.connect(tls::client_without_certificate(&roots)).await?;
+        self.reload_kubeconfig();
+        let target = self.target.lock().clone();
+        let roots = Roots::from_pem(&target.ca.read()?)?;
+        self.connect(&target, tls::client_without_certificate(&roots)).await?;
         Ok(())
     }
 
@@ -156,11 +192,8 @@ impl Upstream {
     pub async fn send(
         &self,
         identity: &Arc<ClientIdentity>,
-        mut request: Request<Full<Bytes>>,
+        request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
-        let url = format!("{}{}", self.server.to_string().trim_end_matches('/'), request.uri());
-        *request.uri_mut() = url.parse()?;
-
         let probe_if_slow = async {
             sleep(SLOW_RESPONSE).await;
             self.probe_requested.notify_one();
@@ -177,9 +210,11 @@ impl Upstream {
     async fn send_pooled(
         &self,
         identity: &Arc<ClientIdentity>,
-        request: Request<Full<Bytes>>,
+        mut request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
-        let PooledConnection { mut sender, stream_counter, .. } = self.connection_for(identity).await?;
+        let PooledConnection { mut sender, stream_counter, target, .. } = self.connection_for(identity).await?;
+        let url = format!("{}{}", target.url.to_string().trim_end_matches('/'), request.uri());
+        *request.uri_mut() = url.parse()?;
         let response = sender.send_request(request).await?;
 
         // The body owns this closure, so the stream is counted until the body is dropped.
@@ -193,13 +228,18 @@ impl Upstream {
     /// Finds a connection with this identity and room for another stream, or opens one.
     async fn connection_for(&self, identity: &Arc<ClientIdentity>) -> anyhow::Result<PooledConnection> {
         let mut pool = self.pool.lock().await;
-        pool.connections.retain(|connection| connection.identity == *identity && !connection.sender.is_closed());
+        let target = self.target.lock().clone();
+        pool.connections.retain(|connection| {
+            Arc::ptr_eq(&connection.target, &target)
+                && connection.identity == *identity
+                && !connection.sender.is_closed()
+        });
         if let Some(connection) = pool.connections.iter().find(|connection| connection.has_capacity()) {
             return Ok(connection.clone());
         }
 
-        let files = TlsFiles { chain: identity.chain.clone(), key: identity.key.clone(), ca: self.read_ca()? };
-        let io = self.connect(tls::client_from_files(&files)?).await?;
+        let files = TlsFiles { chain: identity.chain.clone(), key: identity.key.clone(), ca: target.ca.read()? };
+        let io = self.connect(&target, tls::client_from_files(&files)?).await?;
         let mut builder = Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PONG_TIMEOUT);
         builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
@@ -209,35 +249,30 @@ impl Upstream {
         while pool.tasks.try_join_next().is_some() {}
         pool.tasks.spawn(driver);
 
-        let connection = PooledConnection { identity: identity.clone(), sender, stream_counter: Arc::default() };
+        let connection =
+            PooledConnection { target, identity: identity.clone(), sender, stream_counter: Arc::default() };
         pool.connections.push(connection.clone());
         Ok(connection)
     }
 
     /// Opens a TLS connection that has negotiated HTTP/2, through the environment's HTTPS proxy if there is one.
-    async fn connect(&self, mut tls: ClientConfig) -> anyhow::Result<dial::TlsConnection> {
-        let authority = self.server.authority().map_or("", |authority| authority.as_str());
+    async fn connect(&self, target: &Target, mut tls: ClientConfig) -> anyhow::Result<dial::TlsConnection> {
+        let authority = target.url.authority().map_or("", |authority| authority.as_str());
         let address = Address::parse(authority, HTTPS_PORT).map_err(anyhow::Error::msg)?;
-        let server_name = self.server_name.clone().unwrap_or(address.host.clone()).try_into()?;
+        let server_name = target.server_name.clone().unwrap_or(address.host.clone()).try_into()?;
         tls.alpn_protocols = vec![b"h2".into()];
 
-        let handshake = async {
-            let socket = dial::through(self.http_proxy(&address)?, &address).await?;
-            dial::secure(socket, server_name, tls).await
-        };
-        let io = timeout(CONNECT_TIMEOUT, handshake).await.context("the TLS handshake timed out")??;
+        let socket = dial::through(self.http_proxy(&address)?, &address).await?;
+        let handshake = dial::secure(socket, server_name, tls);
+        let io = timeout(HANDSHAKE_TIMEOUT, handshake).await.context("the TLS handshake timed out")??;
 
         let (_, tls_session) = io.get_ref();
         ensure!(tls_session.alpn_protocol().is_some(), "the server does not support HTTP/2");
         Ok(io)
     }
 
-    fn read_ca(&self) -> anyhow::Result<String> {
-        read_file(&self.tls_dir.join("ca.crt"))
-    }
-
-    fn http_proxy(&self, address: &Address) -> anyhow::Result<Option<HttpProxy>> {
-        let Some(mut proxy) = HttpProxy::from_env(address)? else { return Ok(None) };
+    fn http_proxy(&self, address: &Address) -> anyhow::Result<Option<Proxy>> {
+        let Some(mut proxy) = Proxy::from_env(address)? else { return Ok(None) };
 
         let file = self.tls_dir.join(PROXY_CREDENTIALS_FILE);
         if file.exists() {

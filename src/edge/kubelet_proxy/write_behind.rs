@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::sweep::{SweepOutcome, sweep};
-use crate::edge::store::{Store, disk};
+use crate::disk;
+use crate::edge::store::Store;
 use crate::timer::{Timer, TimerName};
 use crate::web::probes::Health;
 

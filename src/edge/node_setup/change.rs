@@ -18,8 +18,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
 use super::files::{self, CHANGE, OUTCOME};
-use super::kubeconfig::Kubeconfig;
 use super::{CacheSetup, POLL_INTERVAL, guard, manifests, restore};
+use crate::edge::kubeconfig::Kubeconfig;
 
 /// A kubelet looks for static pods at least every 20 s, and already has the guard's image.
 const GUARD_START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -89,7 +89,11 @@ pub async fn request(Options { setup, guard_image }: Options, action: Action) ->
         environment: proxy_variables(),
         attempts: 0,
     };
-    files::create_directory(Path::new(files::DIRECTORY))?;
+    match action {
+        Action::Install => files::prepare_directory()?,
+        Action::Remove => files::create_directory(Path::new(files::DIRECTORY))?,
+    }
+    create_static_pod_directory(&change.setup.static_pods)?;
     let requested_at = Instant::now();
     files::save(CHANGE, &change)?;
 
@@ -97,6 +101,17 @@ pub async fn request(Options { setup, guard_image }: Options, action: Action) ->
     files::write(&manifest_path, &manifest.to_string())
         .context("check that --static-pod-dir is the kubelet's static pod directory")?;
     wait_for_outcome(&change.id, &manifest_path, requested_at).await
+}
+
+/// A kubelet watches its `staticPodPath` even if that does not exist, as on many workers. The parent is not created,
+/// because a missing one points to a wrong flag.
+fn create_static_pod_directory(path: &Path) -> anyhow::Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    std::fs::create_dir(path).with_context(|| {
+        format!("cannot create {}; check that --static-pod-dir is the kubelet's static pod directory", path.display())
+    })
 }
 
 /// Whether a guard is still applying the change of an earlier Job.

@@ -3,17 +3,23 @@
 //! The Job and the guard can be killed at any point, so everything that they need in order to continue is in these
 //! files. A later version of Holdfast reads them too, so their names and fields must stay the same.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::edge::store::disk;
+use crate::disk;
 
 /// This is separate from the agent's state directory, so that the agent cannot read the cached Secrets.
 pub const DIRECTORY: &str = "/var/lib/holdfast-cache";
+/// `kubeadm reset` empties this directory.
+const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
+/// What [`DIRECTORY`] is a symbolic link to, so that a reset also deletes the cached Secrets.
+const LINK_TARGET: &str = "kubelet/holdfast-cache";
 
 /// The change that a Job has requested last.
 pub const CHANGE: &str = "change.json";
@@ -39,6 +45,36 @@ const FORMAT: u32 = 1;
 /// The full path of one of the names above.
 pub fn path(name: &str) -> PathBuf {
     Path::new(DIRECTORY).join(name)
+}
+
+/// Creates [`DIRECTORY`] inside the kubelet's directory, or moves it there. One that is on another file system stays where
+/// it is, since that may be an encrypted disk.
+pub fn prepare_directory() -> anyhow::Result<()> {
+    let directory = Path::new(DIRECTORY);
+    let target = directory.with_file_name(LINK_TARGET);
+
+    if let Ok(existing_target) = directory.read_link() {
+        return create_directory(&directory.with_file_name(existing_target));
+    }
+    if !Path::new(KUBELET_DIRECTORY).is_dir() {
+        return create_directory(directory);
+    }
+    if !directory.exists() {
+        create_directory(&target)?;
+        symlink(LINK_TARGET, directory).with_context(|| format!("cannot create {DIRECTORY}"))?;
+        return Ok(disk::sync_parent_directory(directory)?);
+    }
+
+    // A kubelet may depend on these files, so the directory and the link change places in one step.
+    if target.is_symlink() {
+        remove(&target)?;
+    }
+    if symlink(LINK_TARGET, &target).is_ok()
+        && renameat_with(CWD, directory, CWD, &target, RenameFlags::EXCHANGE).is_err()
+    {
+        remove(&target)?;
+    }
+    Ok(())
 }
 
 /// Writes a JSON object to one of the files above, and adds the format's version to it.

@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep};
 use super::cache_status::{self, HeartbeatDetector};
 use super::change::Change;
 use super::files::{self, OBJECTS_DIR, SWITCHED_SETUP, TLS_DIR, VERIFIED_SETUP};
-use super::kubeconfig::Kubeconfig;
 use super::{CacheSetup, POLL_INTERVAL, kubelet, manifests, restore};
+use crate::edge::kubeconfig::Kubeconfig;
 
 /// The longest wait during which the kubelet may be sending no heartbeats. Pods tolerate an unready node far longer.
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);

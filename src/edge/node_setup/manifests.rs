@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::files::{self, OBJECTS_DIR, TLS_DIR};
-use super::kubeconfig::{Kubeconfig, Pem};
 use super::{CacheSetup, HOST_ROOT};
-use crate::edge::kubelet_proxy::{METRICS_PORT, PROXY_CREDENTIALS_FILE};
+use crate::edge::kubeconfig::{Kubeconfig, Pem};
+use crate::edge::kubelet_proxy::{IN_USE_PATH, KUBECONFIG_VARIABLE, METRICS_PORT, PROXY_CREDENTIALS_FILE};
 use crate::edge::store::key::short_hash;
 use crate::keys;
 use crate::net::proxy::URL_VARIABLES;
@@ -46,19 +46,17 @@ struct KubeletCredentials {
     renewed: PathBuf,
 }
 
-impl KubeletCredentials {
-    /// The existing directories that hold these files, and those that hold their targets if they are symbolic links.
-    ///
-    /// Directories are mounted instead of files, so that the kubelet proxy sees a file that is replaced.
-    fn directories(&self) -> BTreeSet<PathBuf> {
-        let mut directories = BTreeSet::new();
-        for file in [&self.certificate, &self.key, &self.renewed] {
-            for path in [file, &files::resolve_links(file)] {
-                directories.extend(path.parent().filter(|parent| parent.is_dir()).map(Path::to_owned));
-            }
+/// The existing directories that hold these files, and those that hold their targets if they are symbolic links.
+///
+/// Directories are mounted instead of files, so that the kubelet proxy sees a file that is replaced.
+fn directories_of(paths: &[&PathBuf]) -> BTreeSet<PathBuf> {
+    let mut directories = BTreeSet::new();
+    for file in paths {
+        for path in [file, &files::resolve_links(file)] {
+            directories.extend(path.parent().filter(|parent| parent.is_dir()).map(Path::to_owned));
         }
-        directories
     }
+    directories
 }
 
 pub fn guard_path(setup: &CacheSetup) -> PathBuf {
@@ -179,7 +177,18 @@ fn cache_pod(
         arguments.push(format!("--server-name={name}"));
     }
 
-    let mut read_only_dirs = credentials.directories();
+    let mut environment = environment.clone();
+    let mut read_files = vec![&credentials.certificate, &credentials.key, &credentials.renewed];
+    if setup.reads_kubeconfig() {
+        // An image of an earlier release ignores a variable, but would reject a flag.
+        environment.insert(KUBECONFIG_VARIABLE.into(), setup.kubeconfig.display().to_string());
+        read_files.push(&setup.kubeconfig);
+        if let Pem::File(ca) = &kubeconfig.ca {
+            read_files.push(ca);
+        }
+    }
+
+    let mut read_only_dirs = directories_of(&read_files);
     read_only_dirs.insert(tls_dir);
     let same_path = |path, read_only| HostMount { host_path: path, mount_path: path, read_only };
     let mut mounts: Vec<_> = read_only_dirs.iter().map(|directory| same_path(directory.as_path(), true)).collect();
@@ -190,7 +199,7 @@ fn cache_pod(
     arguments.push(format!("--id={id}"));
 
     let env: Vec<_> = environment.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-    let container = json!({
+    let mut container = json!({
         "image": setup.image,
         "args": arguments,
         "env": env,
@@ -205,6 +214,10 @@ fn cache_pod(
             "capabilities": {"drop": ["ALL"]},
         },
     });
+    if setup.reads_kubeconfig() {
+        let in_use = json!({"host": "127.0.0.1", "path": IN_USE_PATH, "port": METRICS_PORT});
+        container["readinessProbe"] = json!({"httpGet": in_use, "periodSeconds": 3, "timeoutSeconds": 5});
+    }
     CachePod { manifest: static_pod("cache", container, &mounts), id }
 }
 
@@ -235,7 +248,7 @@ fn static_pod(component: &str, mut container: Value, mounts: &[HostMount]) -> Va
             "dnsPolicy": "Default",
             "priorityClassName": "system-node-critical",
             "priority": NODE_CRITICAL_PRIORITY,
-            "securityContext": {"runAsUser": 0},
+            "securityContext": {"runAsUser": 0, "seLinuxOptions": {"type": keys::SELINUX_HOST_ACCESS}},
             "containers": [container],
             "volumes": volumes,
         },

@@ -15,8 +15,7 @@
 //! | `guard.rs` | Installs or removes the kubelet proxy, and rolls back on failure |
 //! | `cache_status.rs` | Tells from the kubelet proxy's metrics whether it works |
 //! | `kubelet.rs` | Restarts the kubelet |
-//! | `kubeconfig.rs` | Reads and rewrites the kubelet's kubeconfig |
-//! | `restore.rs` | Keeps what it takes to restore that kubeconfig, even on a full disk |
+//! | `restore.rs` | Keeps what it takes to restore the kubelet's kubeconfig, even on a full disk |
 //! | `manifests.rs` | The static pods of the guard and the kubelet proxy |
 //! | `files.rs` | The files in the kubelet proxy's directory on the node |
 
@@ -25,7 +24,6 @@ pub(crate) mod change;
 mod checks;
 pub(crate) mod files;
 mod guard;
-pub(crate) mod kubeconfig;
 mod kubelet;
 pub(crate) mod manifests;
 mod restore;

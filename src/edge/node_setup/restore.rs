@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 
 use super::files::{self, ORIGINAL_KUBECONFIG, RESERVED_SPACE};
-use super::kubeconfig::Kubeconfig;
-use crate::edge::store::disk;
+use crate::disk;
+use crate::edge::kubeconfig::Kubeconfig;
 
 const RESERVED_BYTES: usize = 64 << 10;
 
@@ -43,6 +43,15 @@ pub fn put_back(path: &Path) -> anyhow::Result<()> {
 
     let target = files::resolve_links(path);
     let original_path = files::path(ORIGINAL_KUBECONFIG);
+
+    // The operator may have changed kube-apiserver's address or CA since.
+    if let Ok(current) = Kubeconfig::read(path) {
+        let saved = Kubeconfig::read(&spare).or_else(|_| Kubeconfig::read(&original_path));
+        if !saved.is_ok_and(|saved| saved.is_equivalent_to(&current)) {
+            return files::write(&target, &current.text).and_then(|()| files::remove(&spare));
+        }
+    }
+
     match (std::fs::read_to_string(&original_path), std::fs::read_to_string(&spare)) {
         // The spare is used unless someone has edited the original.
         (Ok(original), Ok(copy)) if original == copy => rename(&spare, &target),

@@ -14,8 +14,9 @@ use crate::parse;
 /// The version of the manifest and the files that node setup writes. Raising it makes the next `convert` install the
 /// kubelet proxy again, even if no setting has changed.
 ///
-/// Layout 1 keeps the HTTP proxy's password out of the manifest, and can restore the kubeconfig on a full disk.
-const LAYOUT: u32 = 1;
+/// Layout 1 keeps the HTTP proxy's password out of the manifest, and can restore the kubeconfig on a full disk. With
+/// layout 2 the proxy follows changes to the kubeconfig, and its files are where `kubeadm reset` deletes them.
+const LAYOUT: u32 = 2;
 
 /// The kubelet proxy's settings on one node. They are stored on the node and in its conversion record, so the fields
 /// must stay.
@@ -41,6 +42,11 @@ pub struct CacheSetup {
 }
 
 impl CacheSetup {
+    /// False for the settings of an earlier release, to whose image the guard may roll back.
+    pub(super) fn reads_kubeconfig(&self) -> bool {
+        self.layout >= Some(2)
+    }
+
     fn kubeadm_defaults(image: &str) -> Self {
         Self {
             image: image.into(),
@@ -87,10 +93,13 @@ pub struct CacheOptions {
 }
 
 impl CacheOptions {
+    pub fn wants_cache(&self, previous: Option<&CacheSetup>) -> bool {
+        self.offline_reboot.unwrap_or(previous.is_some())
+    }
+
     /// Applies the flags to a node's `previous` settings. Returns `None` if the node should have no kubelet proxy.
     pub fn setup(&self, previous: Option<&CacheSetup>, installed_image: &str) -> Option<CacheSetup> {
-        let wants_cache = self.offline_reboot.unwrap_or(previous.is_some());
-        if !wants_cache {
+        if !self.wants_cache(previous) {
             return None;
         }
 

@@ -23,10 +23,8 @@
 //! | `persistence.rs` | Loads, reads and writes the collections' directories |
 //! | `key.rs` | The cached resources and their keys |
 //! | `entry.rs` | The format of an object's file |
-//! | `disk.rs` | Crash-safe file operations, which the agent and node setup use too |
 //! | `metrics.rs` | Size, writes and faults |
 
-pub mod disk;
 pub mod entry;
 #[cfg(test)]
 pub mod fixture;

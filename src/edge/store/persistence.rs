@@ -13,7 +13,8 @@ use tracing::warn;
 use super::entry::{self, Entry};
 use super::key::CacheKey;
 use super::metrics::{BYTES, FAULTS, OBJECTS, WRITES};
-use super::{BLOCK_SIZE, Collection, Index, ObjectRecord, Store, disk};
+use super::{BLOCK_SIZE, Collection, Index, ObjectRecord, Store};
+use crate::disk;
 
 /// The file that is written last in a new collection's directory. A directory without it is discarded at start-up.
 const LISTED_MARKER: &str = "listed";

@@ -3,9 +3,11 @@
 //! The message goes into the status line of the `CONNECT` response, so it is what the user of kubectl sees. Each
 //! variant also selects a metric label.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
-use super::router::{DIAL_TIMEOUT, MAX_CONNECTIONS, MAX_PENDING_DIALS};
+use super::router::{MAX_CONNECTIONS, MAX_PENDING_DIALS};
 use crate::k8s::NodeName;
 use crate::net::Address;
 
@@ -19,8 +21,8 @@ pub(super) enum DialError {
     TooManyConnections,
     #[error("Holdfast's limit of {MAX_PENDING_DIALS} pending dials is reached")]
     TooManyPendingDials,
-    #[error("{target} did not answer within {DIAL_TIMEOUT:?}")]
-    Timeout { target: Address },
+    #[error("{target} did not answer within {limit:?}")]
+    Timeout { target: Address, limit: Duration },
     #[error("{target}: {cause:#}")]
     DirectDialFailed { target: Address, cause: anyhow::Error },
     #[error("{target} is not an edge node")]
@@ -42,6 +44,11 @@ pub(super) enum DialError {
 }
 
 impl DialError {
+    /// Whether the dial would work if the node's agent were connected.
+    pub(super) fn lacks_session(&self) -> bool {
+        matches!(self, Self::NodeOffline { .. } | Self::NoServer { .. })
+    }
+
     /// The `result` label of `holdfast_tunnel_dials_total`.
     pub(super) fn result_label(&self) -> &'static str {
         match self {

@@ -28,7 +28,7 @@ use tokio::task::JoinSet;
 use self::route_table::{ObjectAddresses, RouteTable, RoutedNode};
 pub use self::router::Router;
 use self::upstream::Upstream;
-use crate::k8s::watch_all;
+use crate::k8s::{Update, watch_all};
 use crate::net::thread;
 use crate::tunnel::registry::SessionRegistry;
 
@@ -70,6 +70,14 @@ impl Options {
     }
 }
 
+/// Whether the route table should watch pods, so that no edge node can claim a pod's address.
+#[derive(Clone, Copy)]
+pub enum PodWatch {
+    All,
+    /// The caller keeps such addresses from reaching the router.
+    None,
+}
+
 /// Starts the listeners and the watches in `tasks`.
 ///
 /// It does not wait for the watches, because kube-apiserver may need this proxy in order to start. Until they have
@@ -77,6 +85,7 @@ impl Options {
 pub fn start(
     tasks: &mut JoinSet<()>,
     options: Options,
+    pod_watch: PodWatch,
     client: &Client,
     registry: Arc<SessionRegistry>,
 ) -> anyhow::Result<Arc<Router>> {
@@ -88,22 +97,31 @@ pub fn start(
     let router = Arc::new(Router::new(registry, route_table.subscribe(), upstream));
 
     thread::with(|| listener::start(tasks, options, &router))?;
-    start_watches(tasks, client, &route_table);
+    start_watches(tasks, client, pod_watch, &route_table);
     Ok(router)
 }
 
 /// Keeps the route table in step with the cluster's Nodes, Pods and Services.
-fn start_watches(tasks: &mut JoinSet<()>, client: &Client, route_table: &watch::Sender<RouteTable>) {
+fn start_watches(
+    tasks: &mut JoinSet<()>,
+    client: &Client,
+    pod_watch: PodWatch,
+    route_table: &watch::Sender<RouteTable>,
+) {
     let sender = route_table.clone();
     tasks.spawn(watch_all(Api::<Node>::all(client.clone()), Config::default(), RoutedNode::from, move |update| {
         sender.send_modify(|table| table.update_nodes(update));
     }));
 
     let sender = route_table.clone();
-    let config = Config::default().page_size(POD_PAGE_SIZE);
-    tasks.spawn(watch_all(Api::all(client.clone()), config, ObjectAddresses::of_pod, move |update| {
-        sender.send_modify(|table| table.pods.update(update));
-    }));
+    let update_pods = move |update| sender.send_modify(|table| table.pods.update(update));
+    match pod_watch {
+        PodWatch::All => {
+            let config = Config::default().page_size(POD_PAGE_SIZE);
+            tasks.spawn(watch_all(Api::all(client.clone()), config, ObjectAddresses::of_pod, update_pods));
+        }
+        PodWatch::None => update_pods(Update::Listed(Vec::new())),
+    }
 
     let sender = route_table.clone();
     tasks.spawn(watch_all(Api::all(client.clone()), Config::default(), ObjectAddresses::of_service, move |update| {

@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::anyhow;
+use futures::future::Either;
 use http::StatusCode;
 use prometheus::{HistogramVec, IntCounterVec, exponential_buckets, register_histogram_vec, register_int_counter_vec};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
@@ -20,6 +21,7 @@ use super::route_table::{Route, RouteTable, RoutedNode};
 use super::upstream::Upstream;
 use crate::keys;
 use crate::net::relay::Endpoint;
+use crate::net::tcp::connect_marked;
 use crate::net::{Address, Socket, connect_tcp, relay};
 use crate::tunnel::registry::SessionRegistry;
 use crate::tunnel::transport::Stream;
@@ -27,7 +29,9 @@ use crate::tunnel::transport::http2::StreamRejected;
 use crate::tunnel::transport::wire::path;
 
 /// kube-apiserver has no time limit of its own for a dial.
-pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a redirected connection, the time for the tunnel, and then the time for the direct route.
+const REDIRECT_STEP_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a client may take to send its `CONNECT` request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The delay before a failed stream is retried, in which the registry can learn of the agent's new session.
@@ -65,9 +69,28 @@ impl RouteLimits {
         Self { label, pending_dials: Semaphore::new(MAX_PENDING_DIALS), connections: Semaphore::new(MAX_CONNECTIONS) }
     }
 
-    /// Runs `dial` within the limits and the timeout. The caller keeps the permit for as long as the connection is
-    /// open.
-    async fn run_dial<E>(
+    /// Runs `dial` within the limits and the timeout, and counts its result. The caller keeps the permit for as long as
+    /// the connection is open.
+    async fn dial<E>(
+        &self,
+        target: &Address,
+        dial: impl Future<Output = Result<E, DialError>>,
+    ) -> Result<(E, SemaphorePermit<'_>), DialError> {
+        let started = Instant::now();
+        // The span covers only the dial, because the relay would enter it for every chunk. The box frees the memory of
+        // the dial's future for the rest of the connection.
+        let span = debug_span!("egress_dial", %target, route = self.label);
+        let dialed = Box::pin(self.dial_within_limits(target, dial).instrument(span)).await;
+
+        let result = dialed.as_ref().map_or_else(DialError::result_label, |_| RESULT_CONNECTED);
+        DIALS.with_label_values(&[self.label, result]).inc();
+        if dialed.is_ok() {
+            DIAL_DURATION.with_label_values(&[self.label]).observe(started.elapsed().as_secs_f64());
+        }
+        dialed
+    }
+
+    async fn dial_within_limits<E>(
         &self,
         target: &Address,
         dial: impl Future<Output = Result<E, DialError>>,
@@ -77,18 +100,9 @@ impl RouteLimits {
 
         match timeout(DIAL_TIMEOUT, dial).await {
             Ok(result) => Ok((result?, connection_permit)),
-            Err(_) => Err(DialError::Timeout { target: target.clone() }),
+            Err(_) => Err(DialError::Timeout { target: target.clone(), limit: DIAL_TIMEOUT }),
         }
     }
-}
-
-/// How a client's connection arrived, which determines whether it can be told the result of the dial.
-#[derive(Clone, Copy, PartialEq)]
-enum ProxyMode {
-    /// The client sent `CONNECT`, and waits for an HTTP response.
-    Connect,
-    /// nftables redirected the connection, and the client does not know that there is a proxy.
-    Transparent,
 }
 
 /// Dials the targets of egress connections, and relays them.
@@ -138,54 +152,82 @@ impl Router {
                 let dialed = self.dial_direct(&target).await;
                 dialed.map_err(|cause| DialError::DirectDialFailed { target: target.clone(), cause })
             };
-            self.dial_and_relay(&self.direct_limits, client, ProxyMode::Connect, &target, dial).await;
+            self.dial_and_relay(&self.direct_limits, client, &target, dial).await;
         } else {
             let dial = self.dial_edge(route, &target);
-            self.dial_and_relay(&self.edge_limits, client, ProxyMode::Connect, &target, dial).await;
+            self.dial_and_relay(&self.edge_limits, client, &target, dial).await;
         }
     }
 
-    /// Serves a client whose connection to `target` was redirected here. Only edge nodes can be reached this way.
-    pub async fn serve_redirected(&self, client: Socket, target: SocketAddr) {
-        let target = Address::from(target);
-        let route = self.route_table.borrow().route(&target.host);
-        let dial = self.dial_edge(route, &target);
-        self.dial_and_relay(&self.edge_limits, client, ProxyMode::Transparent, &target, dial).await;
-    }
-
-    /// Runs `dial`, reports the result to the metrics and the client, and relays the connection until it ends.
+    /// Runs `dial`, tells the client the result, and relays the connection until it ends.
     async fn dial_and_relay<E: Endpoint>(
         &self,
         limits: &RouteLimits,
         mut client: Socket,
-        mode: ProxyMode,
         target: &Address,
         dial: impl Future<Output = Result<E, DialError>>,
     ) {
-        let started = Instant::now();
-        // The span covers only the dial, because the relay would enter it for every chunk. The box frees the memory of
-        // the dial's future for the rest of the connection.
-        let span = debug_span!("egress_dial", %target, route = limits.label);
-        let dialed = Box::pin(limits.run_dial(target, dial).instrument(span)).await;
-
-        let (endpoint, _connection_permit) = match dialed {
-            Ok(connected) => connected,
-            Err(error) => {
-                DIALS.with_label_values(&[limits.label, error.result_label()]).inc();
-                let reason = error.to_string();
-                match mode {
-                    ProxyMode::Connect => drop(client.reject_connect(StatusCode::SERVICE_UNAVAILABLE, &reason).await),
-                    ProxyMode::Transparent => info!(%target, reason, "rejected a connection"),
+        match limits.dial(target, dial).await {
+            Ok((endpoint, _connection_permit)) => {
+                if client.accept_connect().await.is_ok() {
+                    self.relay(client, endpoint, target).await;
                 }
-                return;
             }
-        };
-        DIALS.with_label_values(&[limits.label, RESULT_CONNECTED]).inc();
-        DIAL_DURATION.with_label_values(&[limits.label]).observe(started.elapsed().as_secs_f64());
-
-        if mode == ProxyMode::Connect && client.accept_connect().await.is_err() {
-            return;
+            Err(error) => drop(client.reject_connect(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()).await),
         }
+    }
+
+    /// Serves a client whose connection to `destination` was redirected here. It does not know that there is a proxy.
+    pub async fn serve_redirected(&self, client: Socket, destination: SocketAddr) {
+        let target = Address::from(destination);
+        match self.edge_limits.dial(&target, self.dial_redirected(destination, &target)).await {
+            Ok((Either::Left(stream), _connection_permit)) => self.relay(client, stream, &target).await,
+            Ok((Either::Right(socket), _connection_permit)) => self.relay(client, socket, &target).await,
+            Err(error) => info!(%target, reason = error.to_string(), "rejected a connection"),
+        }
+    }
+
+    /// Tries the tunnel, and then the host's own route, so that a redirect never cuts off a node that has one.
+    ///
+    /// The tunnel comes first, because in the cloud's network a site's private address may belong to another machine.
+    async fn dial_redirected(
+        &self,
+        mut destination: SocketAddr,
+        target: &Address,
+    ) -> Result<Either<Stream, Socket>, DialError> {
+        let through_tunnel = || async {
+            let route = self.route_table.borrow().route(&target.host);
+            let dialed = timeout(REDIRECT_STEP_TIMEOUT, self.dial_edge(route, target)).await;
+            dialed.unwrap_or_else(|_| Err(DialError::Timeout { target: target.clone(), limit: REDIRECT_STEP_TIMEOUT }))
+        };
+        let tunnel_error = match through_tunnel().await {
+            Ok(stream) => return Ok(Either::Left(stream)),
+            Err(error) => error,
+        };
+
+        if keys::TUNNEL_PORTS.contains(&destination.port()) {
+            destination.set_port(keys::KUBELET_PORT);
+        }
+        // An agent that has lost its replica is back within a moment.
+        let once_reconnected = async {
+            let mut lacks_session = tunnel_error.lacks_session();
+            while lacks_session {
+                sleep(RETRY_DELAY).await;
+                match through_tunnel().await {
+                    Ok(stream) => return Some(stream),
+                    Err(error) => lacks_session = error.lacks_session(),
+                }
+            }
+            None
+        };
+        tokio::select! {
+            Ok(tcp) = connect_marked(destination, REDIRECT_STEP_TIMEOUT) => Ok(Either::Right(Socket::new(tcp))),
+            Ok(Some(stream)) = timeout(REDIRECT_STEP_TIMEOUT, once_reconnected) => Ok(Either::Left(stream)),
+            else => Err(tunnel_error),
+        }
+    }
+
+    async fn relay(&self, client: Socket, endpoint: impl Endpoint, target: &Address) {
         if let Err(error) = relay(client, endpoint, &self.registry.closing).await {
             debug!(%target, %error, "a connection was reset");
         }
@@ -240,6 +282,11 @@ impl Router {
     /// The IP addresses that are not dialled directly, because they belong to edge nodes.
     pub fn edge_addresses(&self) -> BTreeSet<IpAddr> {
         self.route_table.borrow().edge_addresses()
+    }
+
+    /// Whether the route table has its initial lists.
+    pub fn has_synced(&self) -> bool {
+        self.route_table.borrow().has_synced()
     }
 
     /// Returns a future that resolves at the first update of the route table after this call.

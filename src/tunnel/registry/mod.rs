@@ -182,7 +182,7 @@ impl SessionRegistry {
     }
 
     /// False only in a gateway that is connected to no replica, and so cannot know which agents are connected.
-    pub(in crate::tunnel) fn can_reach_a_replica(&self) -> bool {
+    pub fn can_reach_a_replica(&self) -> bool {
         self.replica_name.is_some() || !self.state.lock().peers.is_empty()
     }
 

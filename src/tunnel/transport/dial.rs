@@ -1,6 +1,6 @@
 //! The client side of a tunnel connection, which agents, gateways and replicas use to reach a replica.
 //!
-//! Connecting takes two steps. [`direct`] or [`with_env_proxy`] opens a socket. [`greet`] then performs the TLS
+//! Connecting takes two steps. [`direct`] or [`through`] opens a socket. [`greet`] then performs the TLS
 //! handshake on it, sends the [`Hello`] and reads the server's [`Greeting`].
 
 use std::io;
@@ -19,11 +19,11 @@ use super::http2::TLS_BUFFER_SIZE;
 use super::read_ahead::ReadAhead;
 use super::wire::{self, Greeting, Hello};
 use crate::keys;
-use crate::net::proxy::HttpProxy;
+use crate::net::proxy::Proxy;
 use crate::net::{Address, Socket, Transport, connect_tcp};
 
-/// Short, so that the client soon tries its next address if this one drops packets.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// The time for each IP address. It is short, so that the client soon tries again if packets were lost.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Long enough for a slow link and the server's TokenReview.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -38,20 +38,12 @@ pub async fn direct(address: &Address) -> anyhow::Result<Socket> {
     Ok(Socket::new(tcp))
 }
 
-/// Connects through the proxy in `HTTPS_PROXY`, or directly if there is none or `NO_PROXY` exempts the address.
-pub async fn with_env_proxy(address: &Address) -> anyhow::Result<Socket> {
-    through(HttpProxy::from_env(address)?, address).await
-}
-
 /// Connects through `proxy`, or directly if there is none.
-pub async fn through(proxy: Option<HttpProxy>, address: &Address) -> anyhow::Result<Socket> {
-    let Some(proxy) = proxy else { return direct(address).await };
-
-    let connect = async {
-        let socket = direct(&proxy.address).await?;
-        timeout(GREETING_TIMEOUT, socket.request_connect(address, proxy.authorization().as_deref())).await?
-    };
-    connect.await.with_context(|| format!("through the proxy {}", proxy.address))
+pub async fn through(proxy: Option<Proxy>, address: &Address) -> anyhow::Result<Socket> {
+    match proxy {
+        Some(proxy) => proxy.connect(address).await,
+        None => direct(address).await,
+    }
 }
 
 /// Performs the tunnel's handshake. Returns the connection, and the name that the server authenticated the client as.

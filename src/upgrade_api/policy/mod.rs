@@ -80,6 +80,8 @@ pub struct Policy {
     pub strategy: Option<Strategy>,
     pub max_unavailable: MaxUnavailable,
     pub paused: bool,
+    /// Whether a pod is replaced without first pulling its new images.
+    pub skips_pull: bool,
     pub waves: Option<Waves>,
     /// `None` means that pods may be replaced at any time.
     pub windows: Option<Windows>,

@@ -26,6 +26,7 @@ pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
 
     let max_unavailable = reader.max_unavailable();
     let paused = reader.value(key::PAUSED, values::boolean).unwrap_or(false);
+    let skips_pull = reader.value(key::PRE_PULL, values::boolean) == Some(false);
     let waves = reader.waves();
     let windows = reader.windows();
 
@@ -34,7 +35,8 @@ pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
         reader.warn_about_auto_only_keys();
     }
 
-    Policy { strategy, max_unavailable, paused, waves, windows, problems: reader.problems, warnings: reader.warnings }
+    let Reader { problems, warnings, .. } = reader;
+    Policy { strategy, max_unavailable, paused, skips_pull, waves, windows, problems, warnings }
 }
 
 /// Finds the annotations that have white space between two digits, and returns each one's key and a message.

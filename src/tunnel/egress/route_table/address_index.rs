@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{Pod, Service};
 
-use crate::k8s::{Uid, Update};
+use crate::k8s::{Uid, Update, pod_network_ips};
 
 /// The IP addresses of one pod or Service.
 pub struct ObjectAddresses {
@@ -14,18 +14,8 @@ pub struct ObjectAddresses {
 }
 
 impl ObjectAddresses {
-    /// A pod on the host network has only its node's addresses, and a finished pod has released its own.
     pub fn of_pod(pod: Pod) -> Self {
-        let uid = Uid::of(&pod.metadata);
-        let uses_pod_network = pod.spec.is_some_and(|spec| spec.host_network != Some(true));
-        let status = pod.status.unwrap_or_default();
-        let has_finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        if !uses_pod_network || has_finished {
-            return Self { uid, ips: Vec::new() };
-        }
-
-        let ips = status.pod_ips.iter().flatten().filter_map(|pod_ip| pod_ip.ip.parse().ok()).collect();
-        Self { uid, ips }
+        Self { uid: Uid::of(&pod.metadata), ips: pod_network_ips(&pod).collect() }
     }
 
     pub fn of_service(service: Service) -> Self {
@@ -42,7 +32,7 @@ pub struct AddressIndex {
     /// How many objects have each address.
     reference_counts: HashMap<IpAddr, usize>,
     /// Whether the initial list has arrived.
-    has_synced: bool,
+    pub(super) has_synced: bool,
 }
 
 impl AddressIndex {

@@ -53,6 +53,7 @@ pub struct RouteTable {
     pod_ranges: HashMap<NodeName, Vec<IpNet>>,
     /// While this is empty, no node is unclassified.
     with_cloud_label: HashSet<NodeName>,
+    has_listed_nodes: bool,
 }
 
 impl RouteTable {
@@ -65,6 +66,7 @@ impl RouteTable {
     pub fn update_nodes(&mut self, update: Update<RoutedNode>) {
         match update {
             Update::Listed(nodes) => {
+                self.has_listed_nodes = true;
                 self.nodes = HashMap::new();
                 self.claims = HashMap::new();
                 self.pod_ranges = HashMap::new();
@@ -79,6 +81,11 @@ impl RouteTable {
             }
             Update::Deleted(node) => self.remove_node(&node.name),
         }
+    }
+
+    /// Whether the initial lists have arrived.
+    pub fn has_synced(&self) -> bool {
+        self.has_listed_nodes && self.pods.has_synced && self.services.has_synced
     }
 
     fn add_node(&mut self, node: RoutedNode) {

@@ -8,6 +8,7 @@ use jiff::SignedDuration;
 use super::{Candidate, Decision, Planner, WAITING_FOR_BUDGET};
 use crate::control_plane::upgrade::plan::{Call, NodeSnapshot, PullStatus, Step};
 use crate::control_plane::upgrade::pull;
+use crate::keys::daemon_set::PRE_PULL;
 use crate::upgrade_api::state::{PullFailure, UpgradeTarget};
 use crate::upgrade_api::{Obstacle, Phase};
 
@@ -58,10 +59,15 @@ impl Planner<'_> {
         target.pulled_at.is_some_and(|pulled_at| !self.input.has_elapsed(pulled_at, PULL_VALID_FOR))
     }
 
+    /// A request for only the images is still carried out.
+    pub(super) fn skips_pull(&self, candidate: &Candidate) -> bool {
+        self.input.policy.skips_pull && !candidate.is_pull_only()
+    }
+
     /// Returns what has to happen before the node has the new images, or `None` if nothing has to.
     pub(super) fn check_images(&mut self, candidate: &Candidate, target: &UpgradeTarget) -> Option<Decision> {
         let containers = self.input.newest.containers_to_pull(candidate.pod);
-        if containers.is_empty() || self.was_pulled_recently(target) {
+        if containers.is_empty() || self.skips_pull(candidate) || self.was_pulled_recently(target) {
             return None;
         }
         // Repeating an old pull is pointless until the budget has room for the pod.
@@ -83,7 +89,10 @@ impl Planner<'_> {
 
     fn last_failed_attempt(&self, candidate: &Candidate, target: &UpgradeTarget) -> Option<FailedPullAttempt> {
         if let Some(setback) = candidate.node.snapshot.setback(Call::CreatePull) {
-            let (obstacle, message) = (setback.obstacle(), setback.message());
+            let (obstacle, mut message) = (setback.obstacle(), setback.message());
+            if setback.is_permanent {
+                message += &format!("; to upgrade without that pod, annotate the DaemonSet with {PRE_PULL}=false");
+            }
             return Some(FailedPullAttempt { obstacle, message, retry_is_due: setback.retry_is_due });
         }
 

@@ -172,7 +172,9 @@ impl<'a> Planner<'a> {
         if let Some(decision) = self.check_images(candidate, target) {
             return decision.apply(state);
         }
-        target.pulled_at.get_or_insert(self.input.now);
+        if !self.skips_pull(candidate) {
+            target.pulled_at.get_or_insert(self.input.now);
+        }
 
         if candidate.is_pull_only() {
             state.request = None;

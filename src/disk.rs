@@ -1,4 +1,4 @@
-//! File operations that are safe on an edge node, where the power can fail at any instant.
+//! File operations that are safe even if the power fails at any instant.
 //!
 //! A write goes to a temporary file that is synced and then renamed into place. Writes and removals also sync the
 //! parent directory, so the change is durable once the function returns.

@@ -1,6 +1,8 @@
 //! Reads from the kubelet's kubeconfig what the kubelet proxy needs, and makes a copy that points at the proxy.
 //!
-//! The file is handled as an untyped document, so the copy keeps every field except those of the current cluster.
+//! The copy keeps every field, including the cluster with kube-apiserver's address and CA. It adds a second cluster for
+//! the proxy, and makes that the current one. The proxy goes on reading the first, so an operator changes the address or
+//! the CA in the same way as on any other node.
 
 use std::path::{Path, PathBuf};
 
@@ -8,8 +10,11 @@ use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::edge::kubelet_proxy;
+use super::KUBELET_PROXY_PORT;
 use crate::pki::read_file;
+
+/// The proxy's cluster has the name of the real one, followed by this.
+const CACHE_CLUSTER_SUFFIX: &str = "-via-holdfast-cache";
 
 /// A certificate or key, which a kubeconfig either refers to or contains.
 #[derive(Debug, PartialEq)]
@@ -41,7 +46,7 @@ impl Pem {
 
 /// A kubeconfig that points at kube-apiserver, with the cluster and the user of its current context.
 pub struct Kubeconfig {
-    /// The file's exact content, for restoring it.
+    /// The text to restore. It is the file's exact content, unless that points at the kubelet proxy.
     pub text: String,
     pub server: String,
     pub server_name: Option<String>,
@@ -50,8 +55,8 @@ pub struct Kubeconfig {
     pub certificate: Pem,
     pub key: Pem,
     document: Value,
-    /// The index of the current context's cluster in `clusters`.
-    cluster_index: usize,
+    /// The index of the current context in `contexts`.
+    context_index: usize,
 }
 
 impl Kubeconfig {
@@ -60,7 +65,9 @@ impl Kubeconfig {
         std::fs::read_to_string(path).is_ok_and(|text| text.contains(&cache_url()))
     }
 
-    /// Fails if the file already points at the kubelet proxy, or if its user has no client certificate.
+    /// For a file that points at the kubelet proxy, this gives the kubeconfig without that change.
+    ///
+    /// It fails if the user has no client certificate, or if the file does not say where kube-apiserver is.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("cannot read {}; name the file with --kubelet-kubeconfig", path.display()))?;
@@ -70,9 +77,12 @@ impl Kubeconfig {
 
     fn parse(text: String, directory: &Path) -> anyhow::Result<Self> {
         // The parser's error is dropped, because it can quote the file, which may contain a private key.
-        let document: Value = serde_saphyr::from_str(&text).ok().context("it is not YAML")?;
+        let mut document: Value = serde_saphyr::from_str(&text).ok().context("it is not YAML")?;
 
         let context_index = index_by_name(&document, "contexts", &document["current-context"])?;
+        let text =
+            if remove_cache_cluster(&mut document, context_index) { serde_saphyr::to_string(&document)? } else { text };
+
         let context = &document["contexts"][context_index]["context"];
         let cluster_index = index_by_name(&document, "clusters", &context["cluster"])?;
         let cluster = &document["clusters"][cluster_index]["cluster"];
@@ -93,22 +103,52 @@ impl Kubeconfig {
             ca: Pem::from_field(cluster, "certificate-authority", directory)?,
             certificate: Pem::from_field(user, "client-certificate", directory)?,
             key: Pem::from_field(user, "client-key", directory)?,
-            cluster_index,
+            context_index,
             document,
         })
     }
 
     /// Returns the text of a kubeconfig that points at the kubelet proxy, and trusts only the proxy's certificate.
     pub fn through_cache(&self, cache_certificate: &Path) -> anyhow::Result<String> {
-        let cluster = json!({"server": cache_url(), "certificate-authority": cache_certificate});
         let mut document = self.document.clone();
-        document["clusters"][self.cluster_index]["cluster"] = cluster;
-        Ok(serde_saphyr::to_string(&document)?)
+        let current_cluster = &mut document["contexts"][self.context_index]["context"]["cluster"];
+        let name = format!("{}{CACHE_CLUSTER_SUFFIX}", current_cluster.as_str().unwrap_or_default());
+        *current_cluster = name.as_str().into();
+
+        let cluster = json!({"server": cache_url(), "certificate-authority": cache_certificate});
+        let clusters = document["clusters"].as_array_mut().context("it has no clusters")?;
+        clusters.push(json!({"name": name, "cluster": cluster}));
+
+        // With the quotes, the usual `sed 's/server: .*/.../'` changes kube-apiserver's address and not the proxy's.
+        let url = cache_url();
+        Ok(serde_saphyr::to_string(&document)?.replace(&format!("server: {url}"), &format!("\"server\": {url}")))
+    }
+
+    /// Whether the two say the same, however they are formatted.
+    pub fn is_equivalent_to(&self, other: &Self) -> bool {
+        self.document == other.document
     }
 }
 
+/// Undoes [`Kubeconfig::through_cache`]. Returns whether there was anything to undo.
+fn remove_cache_cluster(document: &mut Value, context_index: usize) -> bool {
+    let Some(current_cluster) = document.pointer_mut(&format!("/contexts/{context_index}/context/cluster")) else {
+        return false;
+    };
+    let Some(real_name) = current_cluster.as_str().and_then(|name| name.strip_suffix(CACHE_CLUSTER_SUFFIX)) else {
+        return false;
+    };
+
+    let real_name = Value::from(real_name);
+    let cache_name = std::mem::replace(current_cluster, real_name);
+    if let Some(clusters) = document["clusters"].as_array_mut() {
+        clusters.retain(|cluster| cluster["name"] != cache_name);
+    }
+    true
+}
+
 fn cache_url() -> String {
-    format!("https://127.0.0.1:{}", kubelet_proxy::PORT)
+    format!("https://127.0.0.1:{}", KUBELET_PROXY_PORT)
 }
 
 /// Finds the entry called `name` in one of the lists `contexts`, `clusters` and `users`.
@@ -148,10 +188,24 @@ users: [{name: u, user: {client-certificate: pki/current.pem, client-key: /var/c
         assert_eq!(original.certificate, Pem::File("/etc/kubernetes/pki/current.pem".into()));
 
         let changed = original.through_cache(Path::new("/cache.crt")).unwrap();
-        assert!(changed.contains("https://a"));
-        assert!(!changed.contains("https://b"));
-        assert!(changed.contains("pki/current.pem"));
-        assert!(parse_error(&changed).contains("points at the kubelet proxy"));
+        let as_the_kubelet_reads_it: Value = serde_saphyr::from_str(&changed).unwrap();
+        assert_eq!(as_the_kubelet_reads_it["contexts"][0]["context"]["cluster"], "a");
+        assert_eq!(
+            as_the_kubelet_reads_it["contexts"][1]["context"]["cluster"],
+            as_the_kubelet_reads_it["clusters"][2]["name"]
+        );
+        assert_eq!(as_the_kubelet_reads_it["clusters"][2]["cluster"]["server"], cache_url());
+        assert!(parse(&changed).unwrap().is_equivalent_to(&original));
+    }
+
+    #[test]
+    fn new_address_in_a_file_that_points_at_the_cache_is_read_and_restored() {
+        let changed = parse(KUBEADM).unwrap().through_cache(Path::new("/cache.crt")).unwrap();
+        assert!(!changed.contains("server: https://127"), "{changed}");
+
+        let moved = parse(&changed.replace("https://b:6443", "https://c:6443")).unwrap();
+        assert_eq!(moved.server, "https://c:6443");
+        assert!(moved.text.contains("https://c:6443") && !moved.text.contains("127.0.0.1"), "{}", moved.text);
     }
 
     #[test]
@@ -159,6 +213,7 @@ users: [{name: u, user: {client-certificate: pki/current.pem, client-key: /var/c
         let without_certificate = KUBEADM.replace("client-certificate", "token");
 
         assert!(parse_error(&without_certificate).contains("no client-certificate"));
+        assert!(parse_error(&KUBEADM.replace("https://b:6443", &cache_url())).contains("points at the kubelet proxy"));
         assert!(parse_error("{").contains("not YAML"));
         assert!(parse_error("a: b").contains("contexts lack"));
     }
