@@ -23,7 +23,24 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
 }
 
-lab() { as_root "$ROOT/hack/lab" "$@"; }
+# hack/lab, or hack/kubeadm-lab if LAB_SCRIPT names that.
+lab() { as_root "$ROOT/hack/${LAB_SCRIPT:-lab}" "$@"; }
+
+# The line in a registry's htpasswd file for user lab with password lab.
+# shellcheck disable=SC2016,SC2034
+REGISTRY_USER='lab:$2b$04$abcdefghijklmnopqrstuuBma4em9AU5Wse0h3BzRWqUYtwFfWqNy'
+
+# Writes LAB_DIR/NAME.kubeconfig, for the certificate LAB_DIR/pki/NAME.crt.
+write_kubeconfig() { # NAME SERVER
+  cat >"$LAB_DIR/$1.kubeconfig" <<YAML
+apiVersion: v1
+kind: Config
+current-context: lab
+clusters: [{name: lab, cluster: {server: "$2", certificate-authority: $LAB_DIR/pki/ca.crt}}]
+users: [{name: lab, user: {client-certificate: $LAB_DIR/pki/$1.crt, client-key: $LAB_DIR/pki/$1.key}}]
+contexts: [{name: lab, context: {cluster: lab, user: lab}}]
+YAML
+}
 
 programs() { grep -oE '"executable":"[^"]+"' | cut -d'"' -f4; }
 
@@ -55,10 +72,12 @@ start_lab() {
 label_edges() { lab in cloud kubectl label --overwrite node "$@" openyurt.io/is-edge-worker=true >/dev/null; }
 
 require_no_running_lab() {
-  [[ ! -e /run/netns/lab-cloud ]] || {
-    echo "A lab is running already; stop it with hack/lab down." >&2
+  local namespace
+  for namespace in lab-cloud=lab kadm-wan=kubeadm-lab; do
+    [[ -e /run/netns/${namespace%=*} ]] || continue
+    echo "A lab is running already; stop it with hack/${namespace#*=} down." >&2
     exit 1
-  }
+  done
 }
 
 # Prints the comment at the top of the script.

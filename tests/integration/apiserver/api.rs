@@ -226,3 +226,16 @@ fn watch_whose_client_stops_reading_is_closed() {
     let error = std::io::copy(&mut watch.0, &mut std::io::sink()).unwrap_err();
     assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "the watch is still open");
 }
+
+#[test]
+fn list_at_a_resource_version_is_not_older_than_that_unless_it_has_a_limit() {
+    let env = TestEnv::with_nodes(1);
+    let version = text(&read(&env.path(API, "pods"))["metadata"]["resourceVersion"]);
+    let till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
+    till.wait_for_status(&env.nodes[0], "UpToDate");
+
+    let count = |query: &str| list(&env.path(API, &format!("pods?resourceVersion={query}"))).len();
+    wait_for(|| count(&version), |count| *count == 1);
+    assert_eq!([count("1"), count("0")], [1, 1]);
+    assert_eq!([count(&format!("{version}&limit=5")), count(&format!("{version}&resourceVersionMatch=Exact"))], [0, 0]);
+}

@@ -19,9 +19,11 @@ fn server_pod(objects: &[Value]) -> &Value {
 fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     let template = "helm --namespace kube-system template $ROOT/manifests --kube-version 1.34.0";
     let every_value = "--set replicas=3,tunnelAddress=t.example:443,tlsSecret=own,portRecord=true,nodePortMemory=1h,serverMemoryLimit=1Gi \
+        --set imagePullSecret=registry,tunnelService.type=LoadBalancer --set-json 'tunnelService.annotations={\"a\":\"<1,2>\"}' \
         --set 'allowPorts={9100,9256},serverNodes={a,b}' \
         --set machines.provider=https://cmdb.example,machines.idPrefix=metal://,machines.dryRun=true";
     let every_flag = "--replicas 3 --tunnel-address t.example:443 --tls-secret own --port-record --node-port-memory 1h \
+        --image-pull-secret registry --tunnel-service-type LoadBalancer --tunnel-service-annotations 'a=<1,2>' \
         --allow-ports 9100,9256 --server-nodes a,b --server-memory-limit 1Gi \
         --machine-provider https://cmdb.example --machine-id-prefix metal:// --machine-dry-run";
     let kustomized = objects("kubectl kustomize $ROOT/manifests");
@@ -29,7 +31,7 @@ fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     assert_eq!(container["resources"]["limits"]["memory"], "512Mi");
     assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
     assert_eq!(pod["securityContext"]["runAsNonRoot"], true);
-    for (values, flags, memory) in [("", "", "512Mi"), (every_value, every_flag, "1Gi")] {
+    for (values, flags, memory) in [("", "", "512Mi"), (every_value, every_flag, "1Gi"), ("--set gateway=false", "--gateway=false", "512Mi")] {
         let charted = objects(&format!("{template} --set image=x:1 {values}"));
         let installed = objects(&format!("KUBECONFIG=/dev/null holdfast install --dry-run --image x:1 {flags}"));
         assert_eq!(charted.len(), installed.len());

@@ -97,3 +97,33 @@ fn prechecks_report_every_problem_at_once() {
     let said = sh(format!("lab user looker /CN=looker; holdfast --kubeconfig looker.kubeconfig {flags}")).exits(1);
     assert!(said.contains("you lack the RBAC permissions to patch nodes") && said.contains("nowhere"), "{said}");
 }
+
+#[test]
+fn team_with_the_edit_role_upgrades_by_node_selector_and_checks_its_namespace() {
+    let env = TestEnv::with_nodes(2);
+    let [canary, other] = &env.nodes[..] else { unreachable!() };
+    let till = DaemonSet::start(&env, json!({STRATEGY: "ota"}));
+    let untouched = till.pod_name(other);
+    env.sh(format!(
+        "lab user $NS /CN=$NS
+        kubectl create rolebinding team --clusterrole edit --user $NS
+        kubectl label node {canary} ring=$NS"
+    ))
+    .ok();
+    let as_team = |command: &str| env.sh(format!("holdfast --kubeconfig $NS.kubeconfig -n $NS {command}"));
+    env.sh("kubectl --kubeconfig $NS.kubeconfig get nodes").fails_with("Forbidden");
+
+    till.set_image("box:2");
+    as_team("upgrade till --node-selector 'ring in ('$NS')' --wait --timeout 2m").ok();
+    till.wait_for_image(canary, "box:2");
+    till.wait_for_status(other, "Available");
+    till.assert_not_deleted(&untouched);
+    as_team("upgrade till --node-selector 'ring in ('").fails_with("unable to parse requirement");
+    as_team("upgrade till --node-selector ring=nowhere").fails_with("no pod on any of the selected nodes");
+
+    assert_has(&as_team("doctor").ok(), &format!("only the namespace {} was checked", env.namespace));
+    // The status subresource passes no webhook.
+    let invalid = json!({"metadata": {"annotations": {BUDGET: "some"}}});
+    env.sh(format!("kubectl patch daemonset till --subresource=status -p '{invalid}'")).ok();
+    as_team("doctor").fails_with("is not a whole number");
+}

@@ -178,3 +178,19 @@ fn ec2_decides_by_instance_id_or_private_name_and_a_wrong_account_stops_it() {
     drop(witness);
     wait_until(|| !exists("young"));
 }
+
+#[test]
+fn provider_is_asked_through_the_https_proxy() {
+    let _env = TestEnv::exclusive();
+    let _node = node("behind-proxy", "metal://9");
+    let inventory = https::serve_json(|_| json!({"state": "gone"}));
+    let (proxy, requests) = sockets::proxy();
+
+    let servers = simulated::replicas().take_over();
+    servers.restart_with_env(
+        &format!("HTTPS_PROXY=http://{proxy} NO_PROXY=127.0.0.1 SSL_CERT_FILE=$PKI/ca.crt"),
+        &format!("{SHORT_TIMERS} --machine-provider {inventory} --machine-id-prefix metal:// --machine-dry-run"),
+    );
+    wait_for_text(|| events("behind-proxy"), "MachineGoneDryRun");
+    assert_has(&requests.lock(), &format!("CONNECT {} ", inventory.trim_start_matches("https://")));
+}

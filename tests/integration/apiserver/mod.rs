@@ -11,6 +11,7 @@ mod chart;
 mod commands;
 mod damaged_state;
 mod dialing;
+mod injectors;
 mod local_api;
 mod machines;
 mod node_faults;

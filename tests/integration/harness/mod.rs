@@ -9,6 +9,8 @@ mod api;
 mod caller;
 mod daemon_set;
 pub mod doctor;
+pub mod https;
+pub mod kubeadm;
 mod load;
 pub mod local_api;
 mod node;

@@ -127,6 +127,11 @@ impl Node {
         read(&format!("{API}/sessions/{self}"))["status"].take()
     }
 
+    #[track_caller]
+    pub fn wait_for_session(&self, is_connected: bool) {
+        wait_for(|| self.session(), |session| session["connected"] == is_connected);
+    }
+
     /// The replica that the agent is connected to. It waits, since the agent may be moving to another.
     #[track_caller]
     pub fn connected_server(&self) -> Server {

@@ -148,7 +148,7 @@ impl Shell {
     fn command(&self) -> Command {
         let root = env!("CARGO_MANIFEST_DIR");
         let built = Path::new(env!("CARGO_BIN_EXE_holdfast")).parent().unwrap();
-        let script = format!("lab() {{ '{root}/hack/lab' \"$@\"; }}\n{}", self.script);
+        let script = format!("lab() {{ '{root}/hack/'${{LAB_SCRIPT:-lab}} \"$@\"; }}\n{}", self.script);
 
         let mut command = Command::new("bash");
         command.args(["-O", "inherit_errexit", "-eo", "pipefail", "-c", &script]).current_dir(lab_dir());

@@ -66,7 +66,7 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
     }
 }
 
-fn accept_all(
+pub(super) fn accept_all(
     listener: TcpListener,
     serve: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static,
 ) -> SocketAddr {
@@ -125,6 +125,11 @@ pub fn proxy() -> (SocketAddr, Arc<Mutex<String>>) {
 pub fn forward_from_loopback(target: String) -> u16 {
     let port = accept_all(TcpListener::bind("127.0.0.1:0").unwrap(), forward_to(target.clone())).port();
     accept_all(TcpListener::bind(("::1", port)).unwrap(), forward_to(target)).port()
+}
+
+/// Forwards `address` to `target`, as a load balancer would.
+pub fn forward(address: &str, target: String) {
+    accept_all(TcpListener::bind(address).unwrap(), forward_to(target));
 }
 
 fn forward_to(target: String) -> impl Fn(TcpStream) -> io::Result<()> + Clone {

@@ -9,7 +9,7 @@ fn second_install_changes_nothing_and_a_dry_run_prints_what_is_there() {
     for change in ["created", "changed", "deleted"] {
         assert_lacks(&output, change);
     }
-    sh("holdfast install --dry-run | kubectl diff --server-side --field-manager holdfast-install -f -").ok();
+    sh("holdfast install --dry-run | kubectl diff --server-side -f -").ok();
     assert_has(
         &sh("KUBECONFIG=/dev/null holdfast install --dry-run --image example/holdfast:1").ok(),
         "kind: APIService",
@@ -17,6 +17,37 @@ fn second_install_changes_nothing_and_a_dry_run_prints_what_is_there() {
     // With no --tunnel-address, agents dial the cloud node.
     assert_has(&Server::all()[0].certificate(), "IP Address:10.77.0.21");
     sh("holdfast install --tunnel-address https://tunnel.example").fails_with("is a URL");
+}
+
+#[test]
+fn install_keeps_what_the_user_changed_unless_a_flag_says_otherwise() {
+    let env = TestEnv::exclusive();
+    let service = || read("/api/v1/namespaces/holdfast-system/services/holdfast-tunnel")["spec"].take();
+    let memory_limit = || sh(format!("{SYSTEM} get deployment holdfast-server -o jsonpath={{..limits.memory}}")).ok();
+    let set_port = |port: u16| {
+        let patch = json!([{"op": "replace", "path": "/spec/ports/0/port", "value": port}]);
+        format!("{SYSTEM} patch service holdfast-tunnel --type json -p '{patch}'")
+    };
+    // The pause keeps the agents as they are, although a load balancer changes their template.
+    let agents = "daemonset/holdfast-agent";
+    env.afterwards(format!("{}; {SYSTEM} annotate {agents} holdfast.dev/paused-", set_port(8132)));
+    env.afterwards("holdfast install --tunnel-service-type NodePort");
+    sh(format!(
+        "{SYSTEM} annotate {agents} holdfast.dev/paused=true
+        {SYSTEM} patch service holdfast-tunnel -p '{{\"spec\":{{\"type\":\"LoadBalancer\"}}}}'
+        {}
+        {SYSTEM} set resources deployment holdfast-server --limits memory=600Mi",
+        set_port(443)
+    ))
+    .ok();
+    let edited = service();
+
+    sh("holdfast install").ok();
+    assert_eq!((service(), memory_limit().as_str()), (edited, "600Mi"));
+    assert_lacks(&sh("holdfast install").exits(0), "changed");
+
+    sh("holdfast install --tunnel-service-type nodeport --server-memory-limit 512Mi").ok();
+    assert_eq!((&service()["type"], memory_limit().as_str()), (&json!("NodePort"), "512Mi"));
 }
 
 #[test]

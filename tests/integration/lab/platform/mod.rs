@@ -24,7 +24,7 @@ fn installed(env: TestEnv) -> TestEnv {
     env
 }
 
-/// Waits until `holdfast doctor` finds nothing wrong but the edge kubelets, which this suite runs no gateway for.
+/// Waits until `holdfast doctor` finds nothing wrong but the edge kubelets, for which this suite's kube-apiserver has no gateway.
 #[track_caller]
 fn wait_until_healthy() {
     let is_expected = |finding: &Value| finding["status"] == "ok" || finding["check"] == "kubelets";

@@ -5,5 +5,6 @@ mod fixture;
 mod gateway;
 mod kubectl;
 mod port_override;
+mod redirect;
 mod routing;
 mod streams;

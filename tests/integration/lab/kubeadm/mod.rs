@@ -1,0 +1,4 @@
+//! A cluster as users have it: made by kubeadm, on hosts with systemd, with sites behind NAT routers.
+
+mod gateway;
+mod offline_reboot;
