@@ -1,11 +1,6 @@
 # shellcheck shell=bash
 # The steps of hack/demo, which sources this.
 
-step "Installing Holdfast"
-show kubectl label node edge-1 edge-2 openyurt.io/is-edge-worker=true
-show holdfast install --image lab.local/holdfast:demo 2>&1 | grep -v '^created'
-show holdfast nodes
-
 step "A renamed port keeps its NodePort"
 node_port() { kubectl get service web -o 'jsonpath={.spec.ports[0].nodePort}'; }
 show kubectl create service nodeport web --tcp 80
@@ -20,34 +15,34 @@ echo "$rejection"
 expect "the message suggests a fix" "$rejection" 'use "ota" or "auto"'
 
 step "One edge pod is upgraded, and its neighbor stays"
-await box:1 running edge-1
-await box:1 running edge-2
-neighbor=$(till edge-2 .metadata.uid)
+await box:1 running s1-1
+await box:1 running s2-1
+neighbor=$(till s2-1 .metadata.uid)
 show kubectl set image daemonset/till main=lab.local/box:3
 await Available kubectl get pods.holdfast.dev
 show kubectl get pods.holdfast.dev
-show kubectl create --raw "/apis/holdfast.dev/v1/namespaces/default/pods/$(till edge-1 .metadata.name)/upgrade" -f /dev/null |
+show kubectl create --raw "/apis/holdfast.dev/v1/namespaces/default/pods/$(till s1-1 .metadata.name)/upgrade" -f /dev/null |
   cut -c1-160
-await box:3 running edge-1
+await box:3 running s1-1
 show kubectl get pods.holdfast.dev
-expect "edge-2 has the same pod" "$(till edge-2 .metadata.uid)" "$neighbor"
+expect "s2-1 has the same pod" "$(till s2-1 .metadata.uid)" "$neighbor"
 
 step "kubectl logs reaches the node through the tunnel"
-show kubectl logs "$(till edge-1 .metadata.name)"
-expect "the log is the new version's" "$(kubectl logs "$(till edge-1 .metadata.name)")" "version 3"
+show kubectl logs "$(till s1-1 .metadata.name)"
+expect "the log is the new version's" "$(kubectl logs "$(till s1-1 .metadata.name)")" "version 3"
 
 step "A node that is cut off does not block a rollout"
-show lab cut edge-2
-await NotReady kubectl get node edge-2
+show lab cut s2
+await NotReady kubectl get node s2-1
 show kubectl set image daemonset/till main=lab.local/box:2
 show kubectl annotate --overwrite daemonset till apps.openyurt.io/upgrade-strategy=auto
-await box:2 running edge-1
+await box:2 running s1-1
 show holdfast rollout status till --timeout 2m
 show holdfast status till
-expect "edge-2 has the same pod" "$(till edge-2 .metadata.uid)" "$neighbor"
-show lab heal edge-2
+expect "s2-1 has the same pod" "$(till s2-1 .metadata.uid)" "$neighbor"
+show lab heal s2
 show holdfast rollout status till --all-nodes --timeout 2m
-expect "edge-2 was upgraded on its return" "$(running edge-2)" box:2
+expect "s2-1 was upgraded on its return" "$(running s2-1)" box:2
 
 step "Metrics"
 scrape=

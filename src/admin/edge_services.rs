@@ -1,7 +1,8 @@
 //! Finds the Services whose pods the scheduler has put on edge nodes by chance. `convert` and `doctor` report them.
 //!
 //! Holdfast carries no pod traffic, so a call from the cloud to such a Service fails whenever it is sent to one of those
-//! pods. A pod that could run on no cloud node, or that names its node, is at the edge on purpose.
+//! pods. A pod that could run on no cloud node is at the edge on purpose. So is one that no controller would start
+//! elsewhere.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -29,7 +30,10 @@ fn find(services: &[Service], nodes: &[NodeInfo], pods: &[Pod]) -> Vec<String> {
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
     for pod in pods {
         let info = PodInfo::from(pod);
-        let is_movable = info.daemon_set.is_none() && !info.terminating && !has_finished(pod);
+        let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
+        // A static pod belongs to its Node.
+        let is_replica = controller.is_some_and(|owner| !matches!(owner.kind.as_str(), "DaemonSet" | "Node"));
+        let is_movable = is_replica && !info.terminating && !has_finished(pod);
         if is_movable && edge_nodes.contains_key(&info.node) && could_run_on_one_of(pod, &cloud_nodes) {
             by_namespace.entry(info.namespace).or_default().push((pod.labels(), info.node));
         }
@@ -50,12 +54,8 @@ fn find(services: &[Service], nodes: &[NodeInfo], pods: &[Pod]) -> Vec<String> {
 }
 
 fn could_run_on_one_of(pod: &Pod, nodes: &[&NodeInfo]) -> bool {
-    // The scheduler's binding leaves no entry in managedFields, so one for the node's name is from the pod's author.
-    let mut field_sets = pod.managed_fields().iter().filter_map(|manager| manager.fields_v1.as_ref());
-    let names_its_node = field_sets.any(|fields| fields.0["f:spec"].get("f:nodeName").is_some());
-
     let unscheduled = PodSpec { node_name: None, ..pod.spec.clone().unwrap_or_default() };
-    !names_its_node && nodes.iter().any(|node| placement::matches_node(&unscheduled, node))
+    nodes.iter().any(|node| placement::matches_node(&unscheduled, node))
 }
 
 #[cfg(test)]
@@ -65,13 +65,18 @@ mod tests {
     use super::*;
     use crate::keys::node::EDGE;
 
+    fn owned_by(kind: &str) -> Value {
+        json!([{"apiVersion": "apps/v1", "kind": kind, "name": "dns", "uid": "1", "controller": true}])
+    }
+
     fn is_reported(change_to_pod: Value, change_to_service: Value) -> bool {
         let node = |name: &str, is_edge: &str| {
             let node: k8s_openapi::api::core::v1::Node =
                 from_value(json!({"metadata": {"name": name, "labels": {EDGE: is_edge}}})).unwrap();
             NodeInfo::from(node)
         };
-        let metadata = json!({"namespace": "shop", "name": "dns", "labels": {"app": "dns"}});
+        let mut metadata = json!({"namespace": "shop", "name": "dns", "labels": {"app": "dns"}});
+        metadata["ownerReferences"] = owned_by("ReplicaSet");
         let mut pod = json!({"metadata": metadata, "spec": {"nodeName": "edge", "containers": []}});
         let mut service = json!({"metadata": metadata, "spec": {"selector": {"app": "dns"}}});
         json_patch::merge(&mut pod, &change_to_pod);
@@ -88,7 +93,8 @@ mod tests {
         for pod in [
             json!({"spec": {"nodeName": "cloud"}}),
             json!({"spec": {"nodeSelector": {EDGE: "true"}}}),
-            json!({"metadata": {"managedFields": [{"fieldsV1": {"f:spec": {"f:nodeName": {}}}}]}}),
+            json!({"metadata": {"ownerReferences": null}}),
+            json!({"metadata": {"ownerReferences": owned_by("DaemonSet")}}),
             json!({"metadata": {"namespace": "other"}}),
             json!({"metadata": {"labels": {"app": "other"}}}),
         ] {

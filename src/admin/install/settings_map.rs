@@ -245,9 +245,14 @@ mod tests {
             assert_eq!(objects[0].0, once);
 
             let affinity = &once["spec"]["template"]["spec"]["affinity"]["nodeAffinity"];
-            for term in affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].as_array().unwrap() {
+            for term in
+                affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].as_array().unwrap()
+            {
                 let term = term.to_string();
-                assert!(["metadata.name", "node-restriction", "node-role"].iter().any(|key| term.contains(key)), "{term}");
+                assert!(
+                    ["metadata.name", "node-restriction", "node-role"].iter().any(|key| term.contains(key)),
+                    "{term}"
+                );
                 assert!(term.contains("NotIn"), "{term}");
             }
         }

@@ -4,7 +4,8 @@
 //! field manager has set, the manifest first gets the value that is in the cluster. RBAC rules, policies and webhooks
 //! are not treated like this, because they must match the program.
 
-use kube::api::DynamicObject;
+use http::header::{ACCEPT, HeaderValue};
+use kube::api::{DynamicObject, GetParams};
 use kube::{Client, ResourceExt};
 use serde_json::{Map, Value};
 
@@ -13,13 +14,22 @@ use crate::keys::label;
 
 const EDITABLE_KINDS: [&str; 4] = ["Service", "Deployment", "DaemonSet", "PodDisruptionBudget"];
 
-pub async fn keep(client: &Client, objects: &mut [Object]) -> kube::Result<()> {
+pub async fn keep(client: &Client, objects: &mut [Object]) -> anyhow::Result<()> {
     for object in objects.iter_mut().filter(|object| EDITABLE_KINDS.contains(&object.kind())) {
-        if let Some(live) = object.api(client).get_opt(object.name()).await? {
+        if object.api(client).get_metadata_opt(object.name()).await?.is_some() {
+            let live = get_with_managed_fields(client, object).await?;
             keep_in(&mut object.0, &live);
         }
     }
     Ok(())
+}
+
+/// Asks for YAML, because the client empties the field sets in every JSON response. See [`crate::k8s::sanitize`].
+async fn get_with_managed_fields(client: &Client, object: &Object) -> anyhow::Result<DynamicObject> {
+    let collection = kube::core::Request::new(object.api(client).resource_url());
+    let mut request = collection.get(object.name(), &GetParams::default())?;
+    request.headers_mut().insert(ACCEPT, HeaderValue::from_static("application/yaml"));
+    Ok(serde_saphyr::from_str(&client.request_text(request).await?)?)
 }
 
 fn keep_in(manifest: &mut Value, live: &DynamicObject) {

@@ -8,8 +8,8 @@
 //!   counted.
 //! - **A `lastTransitionTime` of `null`.** The conditions of some kinds require a time, so it becomes the Unix epoch,
 //!   which is also how Holdfast reads a missing one.
-//! - **`fieldsV1` in `managedFields`.** Its writer chooses how deeply it nests, and it need not be valid UTF-8. Holdfast
-//!   never reads it, so it always becomes `{}`.
+//! - **`fieldsV1` in `managedFields`.** Its writer chooses how deeply it nests, and it need not be valid UTF-8. It
+//!   always becomes `{}`.
 //!
 //! It works on the bytes as they arrive, so it adds no copy of a large list and no delay to a watch.
 

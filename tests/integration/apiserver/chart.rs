@@ -31,7 +31,9 @@ fn chart_holds_the_objects_of_holdfast_install_and_rejects_wrong_values() {
     assert_eq!(container["resources"]["limits"]["memory"], "512Mi");
     assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
     assert_eq!(pod["securityContext"]["runAsNonRoot"], true);
-    for (values, flags, memory) in [("", "", "512Mi"), (every_value, every_flag, "1Gi"), ("--set gateway=false", "--gateway=false", "512Mi")] {
+    for (values, flags, memory) in
+        [("", "", "512Mi"), (every_value, every_flag, "1Gi"), ("--set gateway=false", "--gateway=false", "512Mi")]
+    {
         let charted = objects(&format!("{template} --set image=x:1 {values}"));
         let installed = objects(&format!("KUBECONFIG=/dev/null holdfast install --dry-run --image x:1 {flags}"));
         assert_eq!(charted.len(), installed.len());

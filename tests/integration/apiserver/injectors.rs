@@ -7,8 +7,10 @@ use crate::harness::*;
 /// The opt-out is that of the OpenTelemetry Operator.
 fn inject(review: Value, honors_opt_out: bool) -> Value {
     let request = &review["request"];
-    let has_opted_out = request["object"]["metadata"]["annotations"]["instrumentation.opentelemetry.io/inject-java"] == "false";
-    let add = json!({"op": "add", "path": "/spec/initContainers", "value": [{"name": "agent", "image": "lab.local/box:1"}]});
+    let has_opted_out =
+        request["object"]["metadata"]["annotations"]["instrumentation.opentelemetry.io/inject-java"] == "false";
+    let add =
+        json!({"op": "add", "path": "/spec/initContainers", "value": [{"name": "agent", "image": "lab.local/box:1"}]});
     let patch = if has_opted_out && honors_opt_out { json!([]) } else { json!([add]) };
 
     let patch = BASE64_STANDARD.encode(patch.to_string());

@@ -15,7 +15,12 @@ pub fn serve_json(respond: fn(Value) -> Value) -> String {
     let pki = lab_dir().join("pki");
     let certificate = CertificateDer::from_pem_file(pki.join("apiserver.crt")).unwrap();
     let key = PrivateKeyDer::from_pem_file(pki.join("apiserver.key")).unwrap();
-    let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key);
+    let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key);
     let config = Arc::new(config.unwrap());
 
     let address = accept_all(TcpListener::bind("10.77.0.1:0").unwrap(), move |tcp| {
@@ -29,7 +34,8 @@ pub fn serve_json(respond: fn(Value) -> Value) -> String {
 
         let request = if body.is_empty() { Value::Null } else { serde_json::from_slice(&body).unwrap() };
         let response = respond(request).to_string();
-        let headers = format!("Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close", response.len());
+        let headers =
+            format!("Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close", response.len());
         write!(stream.get_mut(), "HTTP/1.1 200 OK\r\n{headers}\r\n\r\n{response}")?;
         stream.get_mut().flush()
     });

@@ -20,7 +20,7 @@ scrape_configs:
 ";
 
 fn start_prometheus(env: &TestEnv, node: &str) {
-    env.sh("lab image prometheus:lab $(command -v prometheus)
+    env.sh("lab image prometheus:lab $LAB_TOOLS/prometheus/bin/prometheus
         kubectl create configmap prometheus --from-file prometheus.yml=/dev/stdin
         kubectl create clusterrole prometheus --verb get,list,watch --resource nodes,nodes/metrics
         kubectl create clusterrolebinding prometheus --clusterrole prometheus --serviceaccount $NS:default")

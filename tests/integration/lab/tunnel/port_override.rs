@@ -79,6 +79,9 @@ fn shipped_gateway_pod_can_maintain_the_nftables_table() {
     Node::worker().sh("nft list table inet holdfast").wait_for_output("10.77.0.11");
 
     fixture::run_gateway_pod("");
-    wait_for(|| Node::worker().sh("nft list tables").ok(), |tables| tables.lines().all(|line| line != "table inet holdfast"));
+    wait_for(
+        || Node::worker().sh("nft list tables").ok(),
+        |tables| tables.lines().all(|line| line != "table inet holdfast"),
+    );
     fixture::scrape_gateway();
 }

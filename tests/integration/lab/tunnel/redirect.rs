@@ -32,7 +32,10 @@ fn edge_node_cannot_have_a_cloud_pods_address_or_another_port_redirected() {
 fn gateway_works_on_a_kernel_that_cannot_tie_a_table_to_a_process() {
     let env = with_tunnel(TestEnv::exclusive);
     // This nft fails on the flag, as the real one does before Linux 5.12.
-    env.sh("printf '#!/bin/sh\\nsed -u s/owner/unknown/ | %s \"$@\"\\n' $(command -v nft) >$HERE/nft; chmod +x $HERE/nft").ok();
+    env.sh(
+        "printf '#!/bin/sh\\nsed -u s/owner/unknown/ | %s \"$@\"\\n' $(command -v nft) >$HERE/nft; chmod +x $HERE/nft",
+    )
+    .ok();
 
     let mut gateway = env.sh("PATH=$HERE:$PATH exec holdfast gateway --port-record").spawn();
     gateway.wait_for_log("this kernel cannot delete the nftables table");
