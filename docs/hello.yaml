@@ -19,4 +19,4 @@ spec:
       containers:
         - name: main
           image: busybox:1.36
-          command: [sh, -c, "trap exit TERM; sleep 999999 & wait"]
+          command: [sh, -c, "echo hello from the edge; trap exit TERM; sleep 999999 & wait"]

@@ -166,7 +166,7 @@ fn import_from_above_or_from_the_same_row_is_found_however_it_is_written() {
     let agent = ["edge", "agent", "pods"].map(String::from);
     for (source, allowed) in [
         ("use crate::{keys, tunnel::transport::{self, wire}};", true),
-        ("use super::super::store::disk;", true),
+        ("use super::super::store::key;", true),
         ("/// See [`crate::cli`].", true),
         ("use crate::{keys, control_plane::upgrade};", false),
         ("fn run() { crate::gateway::run() }", false),
