@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -89,7 +89,7 @@ impl Redirect {
                 () = routes_changed => {}
                 () = scope_changed => {}
                 () = sleep(RESYNC_INTERVAL) => applied = None,
-                () = self.table.until_lost() => bail!("nft has exited"),
+                () = self.table.until_lost() => applied = None,
             }
             sleep(DEBOUNCE_DELAY).await;
         }

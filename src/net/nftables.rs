@@ -25,29 +25,22 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Table {
     name: String,
     is_owned: bool,
-    input: ChildStdin,
-    /// Both standard output and standard error.
-    output: Lines<BufReader<pipe::Receiver>>,
-    process: Child,
+    nft: Nft,
 }
 
 impl Table {
     /// Creates the table, empty, in place of any that an earlier process left behind.
     pub async fn create(name: &str) -> anyhow::Result<Self> {
-        let (reader, writer) = std::io::pipe()?;
-        let mut command = Command::new("nft");
-        command.arg("--interactive").stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
-        let mut process = command.kill_on_drop(true).spawn().context("cannot run nft")?;
-        // It holds the writing end of the pipe, which would hide the end of nft's output.
-        drop(command);
+        let mut nft = Nft::start()?;
+        // A table that exists cannot be given the flag.
+        nft.delete_table(name)
+            .await
+            .context("the capability NET_ADMIN is missing, or another process has this table")?;
 
-        let input = process.stdin.take().context("nft has no input")?;
-        let output = BufReader::new(pipe::Receiver::from_owned_fd(reader.into())?).lines();
-        let mut table = Self { name: name.to_owned(), is_owned: true, input, output, process };
-
+        let mut table = Self { name: name.to_owned(), is_owned: true, nft };
         if let Err(error) = table.replace("").await {
             table.is_owned = false;
-            table.replace("").await.context("nft needs the capability NET_ADMIN")?;
+            table.replace("").await?;
             warn!(table = name, %error, "this kernel cannot delete the nftables table if this process is killed");
         }
         Ok(table)
@@ -55,24 +48,56 @@ impl Table {
 
     /// Replaces the table's chains in one transaction. `contents` is one line, with semicolons between statements.
     pub async fn replace(&mut self, contents: &str) -> anyhow::Result<()> {
+        if self.nft.process.try_wait()?.is_some() {
+            self.nft = Nft::start()?;
+        }
+
         let flags = if self.is_owned { "flags owner;" } else { "" };
         let add = |contents: &str| format!("add table inet {} {{ {flags} {contents} }}", self.name);
         // Adding it first lets the deletion succeed whether or not the table existed.
         let commands = format!("{}; delete table inet {}; {}", add(""), self.name, add(contents));
-        self.run(&commands).await
+        self.nft.run(&commands).await
     }
 
     /// Deletes the table, and returns once it is gone.
     pub async fn remove(mut self) -> anyhow::Result<()> {
+        self.nft.process.kill().await?;
         if !self.is_owned {
-            self.run(&format!("add table inet {0}; delete table inet {0}", self.name)).await?;
+            // The earlier nft may have got the signal that is stopping this process, as it does from systemd.
+            Nft::start()?.delete_table(&self.name).await?;
         }
-        Ok(self.process.kill().await?)
+        Ok(())
     }
 
-    /// Returns when nft has exited, which takes the table with it.
+    /// Returns when nft has exited, which takes the table with it. [`Self::replace`] brings both back.
     pub async fn until_lost(&mut self) {
-        let _ = self.process.wait().await;
+        let _ = self.nft.process.wait().await;
+    }
+}
+
+/// A running `nft --interactive`.
+struct Nft {
+    input: ChildStdin,
+    /// Both standard output and standard error.
+    output: Lines<BufReader<pipe::Receiver>>,
+    process: Child,
+}
+
+impl Nft {
+    fn start() -> anyhow::Result<Self> {
+        let (reader, writer) = std::io::pipe()?;
+        let mut command = Command::new("nft");
+        command.arg("--interactive").stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
+        let mut process = command.kill_on_drop(true).spawn().context("cannot run nft")?;
+
+        let input = process.stdin.take().context("nft has no input")?;
+        let output = BufReader::new(pipe::Receiver::from_owned_fd(reader.into())?).lines();
+        Ok(Self { input, output, process })
+    }
+
+    /// Succeeds whether or not the table exists.
+    async fn delete_table(&mut self, name: &str) -> anyhow::Result<()> {
+        self.run(&format!("add table inet {name}; delete table inet {name}")).await
     }
 
     async fn run(&mut self, commands: &str) -> anyhow::Result<()> {

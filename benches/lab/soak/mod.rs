@@ -41,7 +41,7 @@ pub fn run() -> Vec<Figure> {
     let monitored = [
         MonitoredProcess::new("server", spared_replica.pid()),
         MonitoredProcess::new("agent", env.nodes[0].agent_pid()),
-        MonitoredProcess::new("gateway", Node::worker().pid_of("holdfast\0gateway")),
+        MonitoredProcess::new("gateway", Node::worker().pid_of("gateway\0--kubeconfig")),
     ];
 
     let seed = number_from_env("SOAK_SEED", DEFAULT_SEED);

@@ -4,7 +4,8 @@ use crate::harness::kubeadm::{add_hosts, convert, on, ready_pod, wait_for_heartb
 use crate::harness::*;
 
 const NODE: &str = "s1-1";
-const SECRET_FILES: &str = "find /var/lib -name containerd -prune -o -path '*/objects/secrets-*' -name 'card.*' -print | wc -l";
+const SECRET_FILES: &str =
+    "find /var/lib -name containerd -prune -o -path '*/objects/secrets-*' -name 'card.*' -print | wc -l";
 
 fn start_pod_with_secret(env: &TestEnv, name: &str, node_selector: Value) {
     let main = json!({"name": "main", "image": "lab.local/box:1", "envFrom": [{"secretRef": {"name": "card"}}]});

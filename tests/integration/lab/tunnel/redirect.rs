@@ -43,3 +43,17 @@ fn gateway_works_on_a_kernel_that_cannot_tie_a_table_to_a_process() {
     gateway.terminate();
     assert_eq!(sh("nft list tables").ok(), "");
 }
+
+#[test]
+fn gateway_takes_over_a_table_that_was_left_behind_and_restores_one_that_it_loses() {
+    let env = with_tunnel(TestEnv::exclusive);
+    sh("nft add table inet holdfast").ok();
+    let owned_table = || sh("nft list table inet holdfast | grep -A 99 'flags owner'").wait_for_output("10.77.0.11");
+
+    let mut gateway = env.sh("echo $$ >$HERE/pid; exec holdfast gateway --port-record").spawn();
+    owned_table();
+    env.sh("nft=$(pgrep -P $(cat $HERE/pid)); kill $nft; tail --pid $nft -f /dev/null").ok();
+    owned_table();
+    gateway.terminate();
+    assert_eq!(sh("nft list tables").ok(), "");
+}

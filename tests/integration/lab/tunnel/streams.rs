@@ -22,8 +22,10 @@ fn usage(node: &Node) -> Vec<Usage> {
         mebibytes: mebibytes(&pid, "RssAnon") as usize,
         tasks: scrape.value("holdfast_tasks"),
     };
-    let own =
-        [of(node.agent_pid(), node.scrape(10267)), of(Node::worker().pid_of("holdfast\0gateway"), scrape_gateway())];
+    let own = [
+        of(node.agent_pid(), node.scrape(10267)),
+        of(Node::worker().pid_of("gateway\0--kubeconfig"), scrape_gateway()),
+    ];
     own.into_iter().chain(Server::all().iter().map(|server| of(server.pid(), server.scrape()))).collect()
 }
 
