@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::install::settings::Settings;
 use super::install::{Choices, manifests};
 use crate::gateway;
+use crate::k8s::to_yaml;
 
 const DIRECTORY: &str = "/etc/kubernetes/holdfast-gateway";
 const EGRESS_FILE: &str = "/etc/kubernetes/holdfast-egress.yaml";
@@ -28,7 +29,7 @@ pub async fn cluster_configuration(client: &Client) -> anyhow::Result<String> {
     let stored = kubeadm_entry(client, "kube-system", "kubeadm-config", "ClusterConfiguration").await?;
     let mut configuration: Value = serde_saphyr::from_str(&stored).context("cannot read the ClusterConfiguration")?;
     add_egress(&mut configuration)?;
-    Ok(serde_saphyr::to_string(&configuration)?)
+    to_yaml(&configuration)
 }
 
 fn add_egress(configuration: &mut Value) -> anyhow::Result<()> {
@@ -85,12 +86,11 @@ pub async fn host_script(client: &Client) -> anyhow::Result<String> {
         "clusters": [{"name": "cluster", "cluster": {"server": server, "certificate-authority": "/etc/kubernetes/pki/ca.crt"}}],
         "users": [{"name": "gateway", "user": {"tokenFile": format!("{DIRECTORY}/token")}}],
     });
-    let yaml = |value: &Value| serde_saphyr::to_string(value);
     let files = [
         (format!("{DIRECTORY}/token"), token + "\n"),
-        (format!("{DIRECTORY}/kubeconfig"), yaml(&kubeconfig)?),
-        (EGRESS_FILE.into(), yaml(&manifests::parse("gateway/egress-selector.yaml")?)?),
-        ("/etc/kubernetes/manifests/holdfast-gateway.yaml".into(), yaml(&static_pod(&image)?)?),
+        (format!("{DIRECTORY}/kubeconfig"), to_yaml(&kubeconfig)?),
+        (EGRESS_FILE.into(), to_yaml(&manifests::parse::<Value>("gateway/egress-selector.yaml")?)?),
+        ("/etc/kubernetes/manifests/holdfast-gateway.yaml".into(), to_yaml(&static_pod(&image)?)?),
     ];
 
     let mut script = format!(

@@ -10,6 +10,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
+use crate::k8s::to_yaml;
 use crate::parse;
 
 /// The exit code that a shell reports for a process that SIGPIPE ended.
@@ -87,7 +88,7 @@ pub fn confirm(question: &str, proceed_if_unattended: bool) -> anyhow::Result<()
 pub fn print_as(format: Format, value: &impl Serialize) -> anyhow::Result<()> {
     let document = match format {
         Format::Json => serde_json::to_string_pretty(value)? + "\n",
-        Format::Yaml => format!("---\n{}", serde_saphyr::to_string(value)?),
+        Format::Yaml => format!("---\n{}", to_yaml(value)?),
     };
     print(&document);
     Ok(())

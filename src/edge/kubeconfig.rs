@@ -11,6 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::KUBELET_PROXY_PORT;
+use crate::k8s::to_yaml;
 use crate::pki::read_file;
 
 /// The proxy's cluster has the name of the real one, followed by this.
@@ -80,8 +81,7 @@ impl Kubeconfig {
         let mut document: Value = serde_saphyr::from_str(&text).ok().context("it is not YAML")?;
 
         let context_index = index_by_name(&document, "contexts", &document["current-context"])?;
-        let text =
-            if remove_cache_cluster(&mut document, context_index) { serde_saphyr::to_string(&document)? } else { text };
+        let text = if remove_cache_cluster(&mut document, context_index) { to_yaml(&document)? } else { text };
 
         let context = &document["contexts"][context_index]["context"];
         let cluster_index = index_by_name(&document, "clusters", &context["cluster"])?;
@@ -121,7 +121,7 @@ impl Kubeconfig {
 
         // With the quotes, the usual `sed 's/server: .*/.../'` changes kube-apiserver's address and not the proxy's.
         let url = cache_url();
-        Ok(serde_saphyr::to_string(&document)?.replace(&format!("server: {url}"), &format!("\"server\": {url}")))
+        Ok(to_yaml(&document)?.replace(&format!("server: {url}"), &format!("\"server\": {url}")))
     }
 
     /// Whether the two say the same, however they are formatted.
@@ -196,6 +196,15 @@ users: [{name: u, user: {client-certificate: pki/current.pem, client-key: /var/c
         );
         assert_eq!(as_the_kubelet_reads_it["clusters"][2]["cluster"]["server"], cache_url());
         assert!(parse(&changed).unwrap().is_equivalent_to(&original));
+    }
+
+    #[test]
+    fn long_ca_stays_on_the_line_of_its_key() {
+        let ca = format!("certificate-authority-data: {}", "QUJD".repeat(400));
+        let original = parse(&KUBEADM.replace("certificate-authority-data: Q0E=", &ca)).unwrap();
+
+        let changed = original.through_cache(Path::new("/cache.crt")).unwrap();
+        assert!(changed.contains(&ca) && parse(&changed).unwrap().text.contains(&ca), "{changed}");
     }
 
     #[test]

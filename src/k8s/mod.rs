@@ -84,6 +84,12 @@ where
     }
 }
 
+/// Writes YAML that keeps a long value on the line of its key, as kubeadm does, so that it can be edited with `sed`.
+pub fn to_yaml(value: &impl serde::Serialize) -> anyhow::Result<String> {
+    let options = serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX };
+    Ok(serde_saphyr::to_string_with_options(value, options)?)
+}
+
 /// Patch parameters that name the servers as the field manager.
 pub fn patch_params() -> PatchParams {
     PatchParams::apply(crate::keys::FIELD_MANAGER)

@@ -41,6 +41,7 @@ use self::settings_map::SettingsMap;
 pub use self::uninstall::uninstall;
 pub(super) use self::wait::Waiter;
 use crate::control_plane::node::kubelet_port;
+use crate::k8s::to_yaml;
 use crate::keys;
 
 /// Receives one line of progress for each step, to show to the operator.
@@ -72,7 +73,7 @@ pub async fn preview(client: Option<&Client>, choices: &Choices) -> anyhow::Resu
 
     let mut documents = Vec::new();
     for object in objects {
-        documents.push(serde_saphyr::to_string(&object.0)?);
+        documents.push(to_yaml(&object.0)?);
     }
     Ok(documents.join("---\n"))
 }
