@@ -33,6 +33,17 @@ fn renewal_fails_no_call_and_an_agent_that_missed_it_reconnects() {
     load.assert_no_call_failed();
     assert_eq!(pids(), original_pids);
 
-    let expiry = servers[0].scrape().value(r#"holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}"#);
-    assert!(expiry > 0.0 && expiry < jiff::Timestamp::now().as_second() as f64 + 14.0);
+    let left = seconds_left(&servers[0], "ca");
+    assert!(left > -14.0 && left < 14.0, "{left}");
+
+    // With the usual flags, the next renewal gives the usual lifetimes. Other tests must not start before that.
+    drop(control);
+    for server in &servers {
+        wait_for(|| seconds_left(server, "serving"), |left| *left > 3600.0);
+    }
+}
+
+fn seconds_left(server: &Server, certificate: &str) -> f64 {
+    let metric = format!(r#"holdfast_certificate_expiry_timestamp_seconds{{certificate="{certificate}"}}"#);
+    server.scrape().value(&metric) - jiff::Timestamp::now().as_second() as f64
 }

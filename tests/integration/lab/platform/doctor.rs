@@ -22,7 +22,7 @@ fn faults_of_nodes_and_rollouts_are_named_with_a_fix() {
     let env = installed(TestEnv::exclusive());
     let (node, other) = (&env.nodes[0], &env.nodes[1]);
     wait_until_healthy();
-    assert_has(&sh("holdfast doctor").exits(4), "Suggested fix: run holdfast gateway");
+    assert_has(&sh("holdfast doctor").exits(4), "Suggested fix: kube-apiserver runs on no node; run holdfast gateway");
 
     let _inhibit = other.inhibit("forgotten");
     sh(format!("touch -d '3 days ago' {}", other.file("/var/lib/holdfast/inhibit/test").display())).ok();
