@@ -87,7 +87,6 @@ pub async fn host_script(client: &Client) -> anyhow::Result<String> {
         "users": [{"name": "gateway", "user": {"tokenFile": format!("{DIRECTORY}/token")}}],
     });
     let files = [
-        (format!("{DIRECTORY}/token"), token + "\n"),
         (format!("{DIRECTORY}/kubeconfig"), to_yaml(&kubeconfig)?),
         (EGRESS_FILE.into(), to_yaml(&manifests::parse::<Value>("gateway/egress-selector.yaml")?)?),
         ("/etc/kubernetes/manifests/holdfast-gateway.yaml".into(), to_yaml(&static_pod(&image)?)?),
@@ -97,6 +96,8 @@ pub async fn host_script(client: &Client) -> anyhow::Result<String> {
         "#!/bin/sh\n# Sets up Holdfast's gateway as an egress proxy. Run it as root on each control-plane host, within a day.\n\
          set -e\numask 077\nmkdir -p {DIRECTORY} /etc/kubernetes/manifests\n"
     );
+    // The Kubernetes client would take a line end for a part of the token.
+    script += &format!("\ntr -d '\\n' >{DIRECTORY}/token <<'@END'\n{token}\n@END\n");
     for (path, content) in files {
         // The shell expands nothing between these quotes. The end marker is not YAML, so no file has it as a line.
         script += &format!("\ncat >{path} <<'@END'\n{content}@END\n");
