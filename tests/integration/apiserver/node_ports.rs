@@ -1,4 +1,7 @@
 //! A Service keeps its NodePorts across an update, a delete and create, and a time as `ClusterIP`.
+//!
+//! A released port is not reserved, and kube-apiserver may give it to another test's Service. So a test that expects a
+//! released port back runs alone.
 
 mod burst;
 
@@ -70,7 +73,7 @@ fn dry_run_shows_the_kept_port_and_opting_out_gives_it_up() {
 
 #[test]
 fn forced_replacement_and_a_time_as_cluster_ip_keep_every_port() {
-    let env = TestEnv::with_nodes(0);
+    let env = TestEnv::exclusive();
     let database = |first_port_name: &str| {
         let ports = json!([
             {"name": first_port_name, "port": 53},
@@ -80,7 +83,8 @@ fn forced_replacement_and_a_time_as_cluster_ip_keep_every_port() {
         service("db", &json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "ports": ports}))
     };
     let ports_after = |verb: &str, first_port_name: &str| {
-        env.sh(format!("kubectl {verb} -f -")).stdin(database(first_port_name)).ok();
+        let written = env.sh(format!("kubectl {verb} -f -")).stdin(database(first_port_name)).exits_with(&[0]);
+        assert_lacks(&written.stderr, "NodePort");
         let stored = read(&env.path("/api/v1", "services/db"));
         (node_ports(&stored), stored["spec"]["healthCheckNodePort"].as_u64().unwrap())
     };
@@ -109,7 +113,7 @@ fn released_ports(env: &TestEnv) -> String {
 
 #[test]
 fn taken_port_is_replaced_with_a_warning() {
-    let env = TestEnv::with_nodes(0);
+    let env = TestEnv::exclusive();
     let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 81}]);
     let two_ports = service("web", &json!({"type": "NodePort", "ports": ports}));
     let create = || env.sh("kubectl create -o json -f -").stdin(&two_ports);
