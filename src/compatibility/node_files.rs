@@ -109,6 +109,14 @@ pub async fn kubelet_kubeconfig_and_static_pods_are_recognized(fixtures: &Fixtur
     // That release kept no copy of kube-apiserver's address in the file, so only the original can be restored.
     assert!(Kubeconfig::read(&kubernetes.path().join("kubelet.conf")).is_err());
 
+    // A kubelet that keeps that file must find the proxy at the same URL, with the same certificate.
+    let proxy_cluster = |text: &str| {
+        let document: Value = serde_saphyr::from_str(text).unwrap();
+        items(&document["clusters"]).last().unwrap()["cluster"].clone()
+    };
+    let switched = original.through_cache(&manifests::serving_certificate_path()).unwrap();
+    assert_eq!(proxy_cluster(&switched), proxy_cluster(&fixtures.text("node/kubernetes/kubelet.conf")));
+
     let cache_setup: CacheSetup = fixtures.parse("node/cache/proven.json");
     let wanted = CacheOptions::default().setup(Some(&cache_setup), &cache_setup.image).unwrap();
     assert_ne!(wanted, cache_setup, "convert would leave a proxy's password in this manifest");
