@@ -133,7 +133,13 @@ impl PodInfo {
     pub fn describe_stuck(pod: &Pod) -> Option<String> {
         let info = Self { containers: containers(pod), ..Self::from(pod) };
         let stuck_reason = info.first_stuck_reason()?;
-        Some(format!("pod {} has {stuck_reason}", info.name))
+        let advice = match stuck_reason.reason.as_str() {
+            "ErrImagePull" | "ImagePullBackOff" => {
+                "; check --image, and pass --image-pull-secret for a private registry"
+            }
+            _ => "",
+        };
+        Some(format!("pod {} has {stuck_reason}{advice}", info.name))
     }
 
     /// Whether any container has restarted.

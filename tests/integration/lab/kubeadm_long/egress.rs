@@ -31,8 +31,9 @@ fn egress_and_the_kubelet_proxy_survive_a_kubeadm_upgrade() {
     let renewed = wait_for(token, |token| !script.contains(token));
 
     sh("lab packages 1.34 cp-1 s1-1 s2-1").ok();
-    let upgrade = "kubeadm upgrade apply --yes --force --ignore-preflight-errors=all $(kubeadm version -o short)";
-    on("cp-1", &format!("{upgrade}; systemctl restart kubelet")).ok();
+    // The lab's CoreDNS is not a version that kubeadm knows.
+    let flags = "--yes --force --ignore-preflight-errors=all --skip-phases addon/coredns";
+    on("cp-1", &format!("kubeadm upgrade apply {flags} $(kubeadm version -o short); systemctl restart kubelet")).ok();
     for node in NODES {
         on(node, "kubeadm upgrade node --ignore-preflight-errors=all; systemctl restart kubelet").ok();
         wait_for_heartbeat_through_cache(node);
