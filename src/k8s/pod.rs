@@ -128,14 +128,14 @@ impl PodInfo {
         }
     }
 
-    /// A phrase that names `pod` and says why it is stuck, or `None` if it is not. It works for any pod, including
-    /// those whose containers a `PodInfo` leaves out.
+    /// A phrase that names one of Holdfast's own pods and says why it is stuck, or `None` if it is not. It also works for
+    /// pods whose containers a `PodInfo` leaves out.
     pub fn describe_stuck(pod: &Pod) -> Option<String> {
         let info = Self { containers: containers(pod), ..Self::from(pod) };
         let stuck_reason = info.first_stuck_reason()?;
         let advice = match stuck_reason.reason.as_str() {
             "ErrImagePull" | "ImagePullBackOff" => {
-                "; check --image, and pass --image-pull-secret for a private registry"
+                "; check the name, and pass --image-pull-secret for a private registry"
             }
             _ => "",
         };

@@ -54,7 +54,7 @@ fn private_registry_edge_taint_and_revert_work_as_the_plan_says() {
         kubectl rollout status deployment web")
         .ok();
     let private = format!("holdfast convert --yes --cloud-nodes cp-1 --offline-reboot --image private.{}", image());
-    sh(&private).fails_with("401 Unauthorized; check --image, and pass --image-pull-secret");
+    sh(&private).fails_with("401 Unauthorized; check the name, and pass --image-pull-secret");
     sh(format!("{private} --image-pull-secret registry")).fails_with("there is no Secret registry");
     let credentials = "--docker-server private.lab.local --docker-username lab --docker-password lab";
     sh(format!("{SYSTEM} create secret docker-registry registry {credentials}")).ok();
