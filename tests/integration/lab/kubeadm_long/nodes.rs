@@ -69,9 +69,8 @@ fn private_registry_edge_taint_and_revert_work_as_the_plan_says() {
     signs["spec"]["template"]["spec"]["affinity"] = Value::Null;
     signs["spec"]["template"]["spec"]["nodeSelector"] = json!({EDGE_LABEL: "true"});
     env.apply(&signs);
-    let pod =
-        env.sh("kubectl rollout status daemonset signs >&2; kubectl get pods -l app=signs -o jsonpath={..name}").ok();
-    let pod = format!("pod {}/{} on s1-1", env.namespace, pod.split(' ').next().unwrap());
+    let running = "kubectl get pods -l app=signs --field-selector status.phase=Running -o jsonpath={..metadata.name}";
+    let pod = format!("pod {}/{} on s1-1", env.namespace, env.sh(running).wait_for_output("signs-"));
 
     assert_has(
         &sh("holdfast convert --yes --edge-taint").ok(),
