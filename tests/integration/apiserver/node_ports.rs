@@ -84,7 +84,7 @@ fn forced_replacement_and_a_time_as_cluster_ip_keep_every_port() {
     };
     let ports_after = |verb: &str, first_port_name: &str| {
         let written = env.sh(format!("kubectl {verb} -f -")).stdin(database(first_port_name)).exits_with(&[0]);
-        assert_lacks(&written.stderr, "NodePort");
+        assert!(!written.stderr.contains("NodePort"), "{}", written.stderr);
         let stored = read(&env.path("/api/v1", "services/db"));
         (node_ports(&stored), stored["spec"]["healthCheckNodePort"].as_u64().unwrap())
     };
