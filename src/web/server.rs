@@ -18,6 +18,7 @@ use actix_web::http::ConnectionType;
 use actix_web::web::ServiceConfig;
 use futures::TryFutureExt;
 use socket2::SockRef;
+use tokio::io::AsyncBufReadExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -113,7 +114,11 @@ async fn serve_connection(
         let io = match tls {
             Some(tls) => {
                 let accept = tls.accept_with(socket, |session| session.set_buffer_limit(Some(TLS_BUFFER_BYTES)));
-                Either::Left(Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??))
+                let mut stream = Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??);
+                // kube-apiserver also keeps a connection that it opened and then did not need. actix-web would close that
+                // after HEAD_TIMEOUT, and a review that was sent at that moment would be lost.
+                timeout(KEEP_ALIVE, stream.fill_buf()).await??;
+                Either::Left(stream)
             }
             None => Either::Right(socket),
         };

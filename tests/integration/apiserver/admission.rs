@@ -2,6 +2,8 @@
 
 pub(super) mod client;
 
+use std::io::Write;
+
 use self::client::{Endpoint, labelled_object, review_request};
 use crate::harness::*;
 
@@ -135,6 +137,18 @@ fn idle_connections_are_closed_when_memory_runs_out_and_new_reviews_are_answered
 
     drop(idle);
     wait_for(|| server.scrape().value("holdfast_http_memory_bytes"), |bytes| *bytes < f64::from(1 << 20));
+}
+
+#[test]
+fn connection_that_was_never_used_outlasts_the_time_for_a_requests_headers() {
+    let _env = TestEnv::exclusive();
+    let endpoint = Endpoint::replica(&Server::all()[1]);
+    let mut unused = endpoint.send("").unwrap();
+    assert!(!unused.0.get_ref().conn.is_handshaking());
+
+    assert_has(&endpoint.send("POST /mutate").unwrap().read_head().unwrap(), "HTTP/1.1 408");
+    unused.0.get_mut().write_all(review_request(RETURNING, "{}").as_bytes()).unwrap();
+    assert_has(&unused.read_response().unwrap(), ALLOWED);
 }
 
 #[test]
