@@ -9,7 +9,8 @@ fn second_install_changes_nothing_and_a_dry_run_prints_what_is_there() {
     for change in ["created", "changed", "deleted"] {
         assert_lacks(&output, change);
     }
-    sh("holdfast install --dry-run | kubectl diff --server-side -f -").ok();
+    // Under its own name, kubectl would show a change to the annotation that another test's `kubectl apply` has left.
+    sh("holdfast install --dry-run | kubectl diff --server-side --field-manager test -f -").ok();
     assert_has(
         &sh("KUBECONFIG=/dev/null holdfast install --dry-run --image example/holdfast:1").ok(),
         "kind: APIService",
