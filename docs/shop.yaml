@@ -1,34 +1,60 @@
-# A Deployment whose pods start only with their ConfigMap, Secret and token. hack/demo --offline-reboot uses it.
+# A shop of two nodes, which hack/demo --offline-reboot uses. The till on s1-1 looks the Service db up in DNS, and asks
+# the pod on s1-2 for a price, five times a second. Neither knows about Holdfast.
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: shop}
-data: {prices: "tea 2.50"}
+metadata: {name: prices}
+data: {tea: "tea 2.50"}
 ---
 apiVersion: v1
-kind: Secret
-metadata: {name: shop}
-stringData: {PIN: "1234"}
+kind: Service
+metadata: {name: db}
+spec:
+  selector: {app: db}
+  ports: [{port: 80, targetPort: http}]
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: shop}
+metadata: {name: db}
 spec:
-  replicas: 2
   selector:
-    matchLabels: {app: shop}
+    matchLabels: {app: db}
   template:
     metadata:
-      labels: {app: shop}
+      labels: {app: db}
     spec:
-      nodeSelector: {openyurt.io/is-edge-worker: "true"}
-      affinity:
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - {topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: shop}}}
+      nodeSelector: {kubernetes.io/hostname: s1-2}
+      terminationGracePeriodSeconds: 1
       containers:
-        - name: shop
+        - name: db
           image: lab.local/box:1
-          command: [sh, -ec, 'test -s /config/prices -a -n "$PIN" -a -s /var/run/secrets/kubernetes.io/serviceaccount/token; sleep 999999']
-          envFrom: [{secretRef: {name: shop}}]
-          volumeMounts: [{name: config, mountPath: /config}]
-      volumes: [{name: config, configMap: {name: shop}}]
+          command: [httpd, -f, -p, "8080", -h, /prices]
+          ports: [{name: http, containerPort: 8080}]
+          readinessProbe:
+            exec: {command: [test, "!", -e, /tmp/closed]}
+            periodSeconds: 1
+            failureThreshold: 1
+          volumeMounts: [{name: prices, mountPath: /prices}]
+      volumes: [{name: prices, configMap: {name: prices}}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: till}
+spec:
+  selector:
+    matchLabels: {app: till}
+  template:
+    metadata:
+      labels: {app: till}
+    spec:
+      nodeSelector: {kubernetes.io/hostname: s1-1}
+      terminationGracePeriodSeconds: 1
+      containers:
+        - name: till
+          image: lab.local/box:1
+          command:
+            - sh
+            - -c
+            - |
+              while sleep 0.2; do
+                if price=$(timeout 3 wget -qO- http://db/tea 2>&1); then echo "sold $price"; else echo "failed $price"; fi
+              done

@@ -6,6 +6,8 @@ use std::ops::RangeInclusive;
 
 /// The namespace that Holdfast is installed in.
 pub const NAMESPACE: &str = "holdfast-system";
+/// The namespace of the kubelet proxy and of the DNS DaemonSet, which an uninstall must not remove.
+pub const KUBE_SYSTEM: &str = "kube-system";
 /// The name that kube-apiserver, replicas and agents expect in a server's certificate.
 pub const SERVICE_DNS: &str = "holdfast.holdfast-system.svc";
 /// The API group that the servers provide through API aggregation.
@@ -36,6 +38,8 @@ pub mod object {
     pub const AGENT: &str = "holdfast-agent";
     /// Both the gateway DaemonSet, and the service account whose token every gateway authenticates with.
     pub const GATEWAY: &str = "holdfast-gateway";
+    /// The DaemonSet in `kube-system` that runs CoreDNS on each node with the kubelet proxy.
+    pub const DNS: &str = "holdfast-dns";
     /// The Service through which kube-apiserver reaches the webhooks and the aggregated API.
     pub const SERVICE: &str = "holdfast";
     /// The Service that agents connect to.
@@ -66,6 +70,9 @@ pub mod object {
 pub mod label {
     pub const NAME: &str = "app.kubernetes.io/name";
     pub const COMPONENT: &str = "app.kubernetes.io/component";
+    /// The key and the value of the label on the cluster's own DNS Deployment, its pods, its Service and that Service's
+    /// EndpointSlices.
+    pub const CLUSTER_DNS: (&str, &str) = ("k8s-app", "kube-dns");
 
     /// The labels for an object of `component`, as a JSON object.
     pub fn for_component(component: &str) -> serde_json::Value {
@@ -98,6 +105,11 @@ pub mod entry {
 pub mod service {
     /// `false` opts the Service out of keeping its NodePorts.
     pub const KEEP_NODE_PORTS: &str = "holdfast.dev/keep-node-ports";
+    /// `site` makes an edge node use only the endpoints in its own site.
+    pub const TOPOLOGY: &str = "holdfast.dev/topology";
+    /// OpenYurt's counterpart of [`TOPOLOGY`], whose value is then [`OPENYURT_NODE_POOL`].
+    pub const OPENYURT_TOPOLOGY: &str = "openyurt.io/topologyKeys";
+    pub const OPENYURT_NODE_POOL: &str = "openyurt.io/nodepool";
 }
 
 /// Annotations and conditions on a DaemonSet. `upgrade_api::policy` parses the annotations.
@@ -149,6 +161,12 @@ pub mod node {
     pub const CLOUD: &str = "node-restriction.kubernetes.io/holdfast-cloud";
     /// The label of a control-plane node, whatever its value. No kubelet can set it, so it also marks a cloud node.
     pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+    /// The label whose value is the same on all nodes that share a LAN.
+    pub const SITE: &str = "holdfast.dev/site";
+    /// OpenYurt's counterpart of [`SITE`], which `convert` copies.
+    pub const OPENYURT_NODE_POOL: &str = "apps.openyurt.io/nodepool";
+    /// The label of a node that has the kubelet proxy, by which the DNS DaemonSet selects it.
+    pub const OFFLINE_REBOOT: &str = "holdfast.dev/offline-reboot";
     /// The annotation that keeps an edge node's pods from being evicted while it is offline.
     pub const AUTONOMY: &str = "node.beta.openyurt.io/autonomy";
     /// The annotation that limits how long those pods are kept.
@@ -173,6 +191,8 @@ pub mod pod {
     pub const REVISION: &str = "controller-revision-hash";
     /// The label of a pod that exists only to pull the images of the revision in its value.
     pub const PULL: &str = "holdfast.dev/pull";
+    /// The label with which a pod chooses whether it reads the API through the kubelet proxy.
+    pub const OFFLINE_API: &str = "holdfast.dev/offline-api";
     /// The annotation that saves the pod's original eviction delays while node autonomy has extended them.
     pub const ORIGINAL_TOLERATIONS: &str = "holdfast.dev/own-tolerations";
     /// The annotation with the upgrade request for the pod.

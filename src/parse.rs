@@ -95,6 +95,20 @@ pub fn node_names(text: &str) -> Result<Vec<String>, String> {
     split_list(text).map(node_name).collect()
 }
 
+/// Parses the name of a site, which is a label value in any letter case. It may be empty.
+pub fn site_name(text: &str) -> Result<String, String> {
+    const MAX_LABEL_VALUE_LENGTH: usize = 63;
+
+    let name = text.trim().to_ascii_lowercase();
+    let is_inner = |c: char| "-_.".contains(c);
+    let is_label_value = name.len() <= MAX_LABEL_VALUE_LENGTH
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || is_inner(c))
+        && name.trim_matches(is_inner) == name;
+
+    let rule = "a site's name has at most 63 letters and digits, with '-', '_' or '.' between them";
+    if is_label_value { Ok(name) } else { Err(rule.into()) }
+}
+
 /// Separates `http://ann:secret@proxy:3128` into `http://proxy:3128`, which may be shown, and `ann:secret`.
 ///
 /// It splits at the last `@`. A URL parser would take part of a password with an unescaped `@` or `/` for the host.

@@ -51,3 +51,22 @@ metadata:
   labels: {app.kubernetes.io/name: holdfast}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-convert}
 subjects: [{kind: ServiceAccount, name: holdfast-convert, namespace: holdfast-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: holdfast-convert
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: holdfast}
+rules:
+  # Run CoreDNS on the nodes that get --offline-reboot.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [get, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: holdfast-convert
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: holdfast}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-convert}
+subjects: [{kind: ServiceAccount, name: holdfast-convert, namespace: holdfast-system}]

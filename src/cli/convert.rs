@@ -13,7 +13,7 @@ use super::{TIMED_OUT, daemon};
 use crate::admin::convert::{Conversion, EdgeTaint, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
 use crate::admin::install::Choices;
 use crate::edge::node_setup::CacheOptions;
-use crate::parse::{Strict, parse_duration};
+use crate::parse::{self, Strict, parse_duration};
 
 #[derive(clap::Args)]
 struct SharedFlags {
@@ -59,6 +59,9 @@ pub struct Convert {
     #[arg(long, value_name = "EFFECT", ignore_case = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "NoSchedule")]
     edge_taint: Option<EdgeTaint>,
+    /// Put the edge nodes in this site, whose nodes share a LAN; '' for none [default: as they are]
+    #[arg(long, value_name = "NAME", value_parser = parse::site_name)]
+    site: Option<String>,
     /// Change only the nodes, and leave the installation as it is; implied if Helm, Argo CD or Flux manages it
     #[arg(long)]
     nodes_only: bool,
@@ -134,6 +137,7 @@ pub async fn convert(options: Convert, client: Client) -> anyhow::Result<ExitCod
         edge: NodeSelection { names: options.edge_nodes, selector: options.edge_node_selector },
         autonomous: NodeSelection { names: options.autonomous_nodes, selector: options.autonomous_node_selector },
         edge_taint: options.edge_taint,
+        site: options.site,
         choices,
         nodes_only: options.nodes_only || options.watch,
         cache: options.cache,

@@ -3,9 +3,12 @@
 //! | Module | Runs as | Purpose |
 //! |---|---|---|
 //! | [`agent`] | A DaemonSet's pod | Keeps the tunnel open, approves pod replacements and serves the local API |
-//! | [`kubelet_proxy`] | An optional static pod | Proxies the kubelet's API requests, and answers from disk when offline |
+//! | [`kubelet_proxy`] | An optional static pod | Proxies the API for the kubelet and for some pods, and answers from disk when offline |
 //! | [`node_setup`] | A Job and a short-lived static pod | Checks a node, and installs or removes the kubelet proxy |
 //! | [`kubeconfig`] | Part of the kubelet proxy and node setup | Reads and rewrites the kubelet's kubeconfig |
+//! | [`offline_api`] | Part of the kubelet proxy | Decides which pods read the API through it |
+//! | [`name_servers`] | Part of the kubelet proxy and node setup | Gives pods a name server after a boot with no link |
+//! | [`proxy_status`], [`site_file`] | Shared | What the components on a node tell each other |
 //! | [`store`] | Part of the kubelet proxy | Keeps its objects on disk |
 //!
 //! An edge node can lose power at any instant, and can stay offline across several releases of Holdfast. Every file
@@ -14,7 +17,11 @@
 pub mod agent;
 pub(crate) mod kubeconfig;
 pub mod kubelet_proxy;
+mod name_servers;
 pub mod node_setup;
+pub mod offline_api;
+pub mod proxy_status;
+pub(crate) mod site_file;
 pub(crate) mod store;
 
 /// The loopback port at which the kubelet reaches the kubelet proxy.

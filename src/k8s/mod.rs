@@ -10,6 +10,7 @@
 //! | `node`, `pod` | [`NodeInfo`] and [`PodInfo`], the parts of those objects that Holdfast reads |
 //! | `node_role` | The definition of an edge node, a cloud node and an unclassified node |
 //! | `node_record` | What Holdfast remembers about a node beyond the life of its Node |
+//! | `site` | The nodes that share a LAN |
 //! | `toleration` | Toleration matching and eviction delays |
 //! | `leader`, `replicas` | Leader election and replica discovery, both through Leases |
 //! | `events` | Writing Kubernetes Events |
@@ -30,6 +31,7 @@ mod pod;
 pub mod replicas;
 mod restart;
 pub mod sanitize;
+pub mod site;
 mod status_error;
 mod toleration;
 mod watches;

@@ -2,7 +2,8 @@
 //!
 //! - `address` parses and prints `HOST:PORT`.
 //! - [`tcp`] opens connections, and tries a name's addresses side by side.
-//! - [`accept`] is the accept loop of a listener.
+//! - [`accept`] is the accept loop of a listener, and [`per_address`] limits each client's connections.
+//! - [`interface`] adds an address to the host's loopback interface.
 //! - `socket` wraps a TCP, TLS or Unix connection in one type, [`Socket`].
 //! - [`connect`] speaks HTTP `CONNECT` on a [`Socket`], as a client and as a proxy.
 //! - [`proxy`] dials through the proxy that the environment names, and `no_proxy` says when not to.
@@ -14,9 +15,11 @@
 pub mod accept;
 mod address;
 pub mod connect;
+pub mod interface;
 pub mod loopback;
 pub mod nftables;
 mod no_proxy;
+pub mod per_address;
 pub mod proxy;
 pub mod relay;
 mod socket;

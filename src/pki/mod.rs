@@ -35,7 +35,7 @@ pub use self::authority::Lifetimes;
 pub use self::cluster::ClusterTrust;
 pub use self::files::{TlsFiles, from_files, read_file};
 pub use self::secret::from_secret;
-pub use self::trust::{Chain, Roots};
+pub use self::trust::{Chain, Roots, Subject};
 
 static EXPIRY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let help = "When the serving certificate and its CA expire, in Unix time.";
@@ -94,4 +94,11 @@ pub fn validity(certificate: &CertificateDer) -> anyhow::Result<(Timestamp, Time
     let not_before = Timestamp::from_second(parsed.validity().not_before.timestamp())?;
     let not_after = Timestamp::from_second(parsed.validity().not_after.timestamp())?;
     Ok((not_before, not_after))
+}
+
+/// For a certificate on an edge node, which may boot with its clock in 1970 or far ahead.
+pub fn valid_at_any_date(mut params: rcgen::CertificateParams) -> rcgen::CertificateParams {
+    params.not_before = rcgen::date_time_ymd(1970, 1, 1);
+    params.not_after = rcgen::date_time_ymd(9000, 1, 1);
+    params
 }

@@ -7,10 +7,10 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
 use rustls::client::WantsClientCert;
-use rustls::client::danger::HandshakeSignatureValid;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -69,6 +69,14 @@ pub fn client_from_files(files: &TlsFiles) -> anyhow::Result<ClientConfig> {
     Ok(client_builder(&roots).with_client_cert_resolver(certificate))
 }
 
+/// The configuration of a client that presents the certificate in `files`, to a server whose own is a client
+/// certificate too. As [`server`], it **does not verify the chain**.
+pub fn peer_client(files: &TlsFiles) -> anyhow::Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(SignatureOnlyVerifier));
+    Ok(builder.with_client_cert_resolver(certificate_and_key(files)?))
+}
+
 fn server_config(certificate: Arc<dyn ResolvesServerCert>) -> ServerConfig {
     let mut config = with_default_versions(ServerConfig::builder_with_provider(provider()))
         .with_client_cert_verifier(Arc::new(SignatureOnlyVerifier))
@@ -106,7 +114,7 @@ impl ResolvesServerCert for CurrentCertificate {
     }
 }
 
-/// Accepts any client certificate, or none, and verifies only the handshake's signature. See [`server`].
+/// Accepts any certificate, or a client without one, and verifies only the handshake's signature. See [`server`].
 #[derive(Debug)]
 struct SignatureOnlyVerifier;
 
@@ -148,5 +156,40 @@ impl ClientCertVerifier for SignatureOnlyVerifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         provider().signature_verification_algorithms.supported_schemes()
+    }
+}
+
+impl ServerCertVerifier for SignatureOnlyVerifier {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        ClientCertVerifier::verify_tls12_signature(self, message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        ClientCertVerifier::verify_tls13_signature(self, message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        ClientCertVerifier::supported_verify_schemes(self)
     }
 }

@@ -5,6 +5,7 @@
 mod slow_clock;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use rustls::RootCertStore;
@@ -16,7 +17,7 @@ use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use x509_parser::x509::AttributeTypeAndValue;
 
 use self::slow_clock::SlowClockVerifier;
-use super::{certificates, tls};
+use super::{certificates, tls, validity};
 use crate::{keys, parse};
 
 /// In a kubelet's certificate, the common name is this prefix and then the node's name.
@@ -35,7 +36,7 @@ pub struct Roots {
     pub(super) server_verifier: Arc<dyn ServerCertVerifier>,
 }
 
-/// The subject of a verified client certificate. Kubernetes reads these as the user's name and groups.
+/// The subject of a client certificate. Kubernetes reads these as the user's name and groups.
 #[derive(Debug, PartialEq)]
 pub struct Subject {
     pub common_name: String,
@@ -43,6 +44,16 @@ pub struct Subject {
 }
 
 impl Subject {
+    /// Reads a certificate's subject, and verifies nothing.
+    pub fn of(certificate: &CertificateDer) -> anyhow::Result<Self> {
+        let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
+        let as_text = |attribute: &AttributeTypeAndValue| attribute.as_str().ok().map(str::to_owned);
+        Ok(Self {
+            common_name: parsed.subject().iter_common_name().find_map(as_text).unwrap_or_default(),
+            organizations: parsed.subject().iter_organization().filter_map(as_text).collect(),
+        })
+    }
+
     /// Whether the subject is in the kubelets' group, whatever its name is.
     pub fn is_in_kubelet_group(&self) -> bool {
         self.organizations.iter().any(|group| group == KUBELET_GROUP)
@@ -69,15 +80,20 @@ impl Roots {
 
     /// Checks that `chain` is currently valid for client authentication, and returns its subject.
     pub fn verify_client(&self, chain: &[CertificateDer]) -> anyhow::Result<Subject> {
-        let (leaf, intermediates) = chain.split_first().context("no client certificate was presented")?;
-        self.client_verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
+        self.verify_client_at(chain, UnixTime::now())
+    }
 
-        let (_, parsed) = x509_parser::parse_x509_certificate(leaf)?;
-        let as_text = |attribute: &AttributeTypeAndValue| attribute.as_str().ok().map(str::to_owned);
-        Ok(Subject {
-            common_name: parsed.subject().iter_common_name().find_map(as_text).unwrap_or_default(),
-            organizations: parsed.subject().iter_organization().filter_map(as_text).collect(),
-        })
+    /// As [`Self::verify_client`], but accepts a certificate that has expired or is not valid yet.
+    pub fn verify_client_at_any_date(&self, chain: &[CertificateDer]) -> anyhow::Result<Subject> {
+        let starts = chain.iter().filter_map(|certificate| Some(validity(certificate).ok()?.0.as_second()));
+        let latest_start = starts.max().unwrap_or(0).try_into()?;
+        self.verify_client_at(chain, UnixTime::since_unix_epoch(Duration::from_secs(latest_start)))
+    }
+
+    fn verify_client_at(&self, chain: &[CertificateDer], time: UnixTime) -> anyhow::Result<Subject> {
+        let (leaf, intermediates) = chain.split_first().context("no client certificate was presented")?;
+        self.client_verifier.verify_client_cert(leaf, intermediates, time)?;
+        Subject::of(leaf)
     }
 
     /// Checks that `chain` is currently valid for a Holdfast server.

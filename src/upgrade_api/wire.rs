@@ -14,6 +14,8 @@ use serde_json::Value;
 
 use super::{PodUpgrade, UpgradeCommand};
 use crate::k8s::StatusError;
+use crate::k8s::site::Site;
+use crate::tunnel::transport::wire::CacheState;
 
 /// The limit in bytes for a [`ToAgent`] message. It leaves room for the most pods that a node can have.
 pub const MAX_POD_LIST_BYTES: u32 = 32 << 20;
@@ -55,6 +57,8 @@ pub enum ToServer {
     Inhibited { since: Option<jiff::Timestamp> },
     /// What cannot be written to the node's disk, or `None` if all writes work. It is sent whenever that changes.
     Disk { error: Option<String> },
+    /// The state of the kubelet proxy's cache, or `None` if no kubelet proxy answers. It is sent whenever that changes.
+    Cache { state: Option<CacheState> },
     /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
@@ -66,6 +70,8 @@ pub enum ToServer {
 pub enum ToAgent {
     /// The node's complete pod list, which replaces the agent's copy. Each item is a v1 Pod.
     Pods { digest: String, pods: Vec<Value> },
+    /// The node's site. It is sent when the stream opens, and whenever it changes.
+    Site { site: Site },
     /// The result of the command with this `id`.
     Reply { id: u64, result: Result<Box<PodUpgrade>, StatusError> },
     /// A message from a newer version, which is ignored.

@@ -9,9 +9,10 @@ use kube::Client;
 use tokio::time::{Instant, sleep};
 
 use super::node_job::{JobRunner, NodeJob, NodeJobError};
-use super::{Observer, POLL_INTERVAL, record};
+use super::{Observer, POLL_INTERVAL, dns, record};
 use crate::admin::kubelet_proxies;
 use crate::edge::node_setup::CacheSetup;
+use crate::keys::node::OFFLINE_REBOOT;
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -23,7 +24,7 @@ pub async fn install(
 ) -> Result<(), NodeJobError> {
     observer.node_step(node, "installing the kubelet proxy");
 
-    record_state(jobs.client, node, State::Changing(setup)).await?;
+    record_state(jobs.client, node, State::Installing(setup)).await?;
     jobs.run(node, NodeJob::InstallCache(setup)).await?;
     record_state(jobs.client, node, State::Ready(setup)).await?;
 
@@ -43,7 +44,13 @@ pub async fn remove(
 ) -> Result<(), NodeJobError> {
     observer.node_step(node, "removing the kubelet proxy");
 
-    record_state(jobs.client, node, State::Changing(setup)).await?;
+    record_state(jobs.client, node, State::Removing(setup)).await?;
+    // While the node's DNS pod stops, the kubelet proxy moves the node's lookups back to the cluster's DNS pods.
+    let deadline = Instant::now() + REPORT_TIMEOUT;
+    while Instant::now() < deadline && !dns::pods_on(jobs.client, node).await?.is_empty() {
+        sleep(POLL_INTERVAL).await;
+    }
+
     jobs.run(node, NodeJob::RemoveCache(setup)).await?;
     record_state(jobs.client, node, State::Absent).await?;
     Ok(())
@@ -52,7 +59,8 @@ pub async fn remove(
 #[derive(Clone, Copy)]
 enum State<'a> {
     Absent,
-    Changing(&'a CacheSetup),
+    Installing(&'a CacheSetup),
+    Removing(&'a CacheSetup),
     Ready(&'a CacheSetup),
 }
 
@@ -60,10 +68,16 @@ async fn record_state(client: &Client, node: &str, state: State<'_>) -> kube::Re
     record::update(client, node, |_, record| {
         record.cache = match state {
             State::Absent => None,
-            State::Changing(setup) | State::Ready(setup) => Some(setup.clone()),
+            State::Installing(setup) | State::Removing(setup) | State::Ready(setup) => Some(setup.clone()),
         };
         record.cache_ready = matches!(state, State::Ready(_));
-        Vec::new()
+
+        // During an upgrade the node keeps the label, and with it its DNS pod.
+        match state {
+            State::Installing(_) => Vec::new(),
+            State::Ready(_) => vec![(OFFLINE_REBOOT, Some("true".into()))],
+            State::Removing(_) | State::Absent => vec![(OFFLINE_REBOOT, None)],
+        }
     })
     .await
 }

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams};
@@ -14,16 +14,18 @@ use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
 
 use super::disruption::{self, NodeChange};
+use super::dns::{self, DnsPlan};
 use super::node_job::{self, JobRunner, NodeJob, NodeJobError};
 use super::plan::{self, CacheStep, DesiredState, EdgeTaint, NodeTask};
 use super::selection::{NodeNames, NodeSelection};
 use super::{Observer, POLL_INTERVAL, RunOptions, cache, lock, pods_on_node, prechecks, record};
 use crate::admin::install::settings::Settings;
-use crate::admin::install::{self, Choices, Waiter, openyurt, owner, pull_secret};
+use crate::admin::install::{self, Choices, Waiter, objects, openyurt, owner, pull_secret};
 use crate::admin::{edge_services, kubelet_proxies};
 use crate::edge::node_setup::{CacheOptions, WorkingMode};
 use crate::k8s::{NodeInfo, PodInfo, describe_error, ignore_not_found};
-use crate::keys::{NAMESPACE, object};
+use crate::keys::node::OFFLINE_REBOOT;
+use crate::keys::{KUBE_SYSTEM, NAMESPACE, object};
 
 /// The plan lists up to this many objects by name, and only counts them if there are more.
 const MAX_LISTED_OBJECTS: usize = 4;
@@ -35,6 +37,7 @@ pub struct Conversion {
     pub edge: NodeSelection,
     pub autonomous: NodeSelection,
     pub edge_taint: Option<EdgeTaint>,
+    pub site: Option<String>,
     pub choices: Choices,
     /// Leaves the installation as it is. That is also done if Helm, Argo CD or Flux manages it.
     pub nodes_only: bool,
@@ -46,10 +49,24 @@ pub struct ConversionPlan {
     tasks: Vec<NodeTask>,
     /// The objects that an install would create or change.
     pending_objects: Vec<String>,
+    dns: DnsPlan,
     leftover_jobs: usize,
     installs: bool,
     settings: Settings,
     pub warnings: Vec<String>,
+}
+
+/// A pod that a converted node must have, and the words for it in messages.
+struct AwaitedPod {
+    namespace: &'static str,
+    component: &'static str,
+    name: &'static str,
+    verb: &'static str,
+}
+
+impl AwaitedPod {
+    const AGENT: Self = Self { namespace: NAMESPACE, component: "agent", name: "agent", verb: "connect" };
+    const DNS: Self = Self { namespace: KUBE_SYSTEM, component: dns::COMPONENT, name: "DNS pod", verb: "start" };
 }
 
 impl ConversionPlan {
@@ -64,6 +81,7 @@ impl ConversionPlan {
             };
             lines.push(format!("install Holdfast on the cloud nodes: {objects}"));
         }
+        lines.extend(self.dns.pending.iter().map(|dns| format!("copy the cluster's CoreDNS to {}", dns.title())));
         lines.extend(node_job::describe_leftovers(self.leftover_jobs));
         lines.extend(self.tasks.iter().filter(|task| !task.is_noop()).map(NodeTask::describe));
         lines
@@ -108,6 +126,7 @@ impl Conversion {
             cache: self.cache.clone(),
             image: image.unwrap_or_default(),
             edge_taint: self.edge_taint,
+            site: self.site.clone(),
             using_cache: kubelet_proxies::nodes_using_one(client).await.unwrap_or_else(|error| {
                 problems.push(describe_error(error));
                 NodeNames::new()
@@ -127,7 +146,9 @@ impl Conversion {
             bail!("nothing was changed, because:\n  - {}", problems.join("\n  - "));
         }
 
+        let mut dns = if will_have_a_cache(&nodes, &tasks) { DnsPlan::compute(client).await } else { DnsPlan::default() };
         let mut warnings = workload_warnings(client, nodes, &tasks).await?;
+        warnings.extend(dns.warning.take());
         if let Some(owner) = owner.filter(|owner| !owner.is_pinned) {
             warnings.push(format!(
                 "{} manages the installation, so only the nodes are changed; afterwards, set the chart's value pinned to \
@@ -139,7 +160,7 @@ impl Conversion {
         let settings = settings?;
         let pending_objects = if installs { install::pending_objects(client, &settings).await? } else { Vec::new() };
         let leftover_jobs = node_job::count_leftovers(client).await?;
-        Ok(ConversionPlan { tasks, pending_objects, leftover_jobs, installs, settings, warnings })
+        Ok(ConversionPlan { tasks, pending_objects, dns, leftover_jobs, installs, settings, warnings })
     }
 
     /// For a run that leaves the installation as it is: a flag that it would have to ignore is a problem.
@@ -193,7 +214,7 @@ impl Conversion {
         let (cloud_tasks, edge_tasks): (Vec<_>, Vec<_>) =
             plan.tasks.into_iter().partition(|task| task.mode == WorkingMode::Cloud);
 
-        let ready_cloud_nodes = self.convert_nodes(&cloud_tasks, &jobs, observer).await;
+        let ready_cloud_nodes = self.convert_nodes(&cloud_tasks, &jobs, &plan.dns, observer).await;
         if ready_cloud_nodes == 0 {
             bail!("no cloud node is ready for the servers, so the edge nodes were not changed");
         }
@@ -206,16 +227,21 @@ impl Conversion {
             waiter().until_servers_run(&plan.settings).await?;
         }
 
-        self.convert_nodes(&edge_tasks, &jobs, observer).await;
+        objects::apply_all(&self.client, plan.dns.pending.as_slice(), &report).await?;
+        self.convert_nodes(&edge_tasks, &jobs, &plan.dns, observer).await;
+        if cloud_tasks.iter().chain(&edge_tasks).any(|task| matches!(task.cache, Some(CacheStep::Remove(_)))) {
+            dns::remove_if_unused(&self.client).await.context("cannot delete the DNS DaemonSet")?;
+        }
+
         waiter().until_daemon_sets_connect(&[object::GATEWAY]).await;
         Ok(())
     }
 
     /// Reports each node's outcome to the observer, and returns how many succeeded.
-    async fn convert_nodes(&self, tasks: &[NodeTask], jobs: &JobRunner<'_>, observer: &dyn Observer) -> usize {
+    async fn convert_nodes(&self, tasks: &[NodeTask], jobs: &JobRunner<'_>, dns: &DnsPlan, observer: &dyn Observer) -> usize {
         let conversions = stream::iter(tasks).map(async |task| {
             let span = info_span!("convert_node", node = %task.name);
-            let outcome = self.convert_node(task, jobs, observer).instrument(span).await;
+            let outcome = self.convert_node(task, jobs, dns, observer).instrument(span).await;
             observer.node_finished(&task.name, outcome.as_deref());
             outcome.is_ok()
         });
@@ -229,6 +255,7 @@ impl Conversion {
         &self,
         task: &NodeTask,
         jobs: &JobRunner<'_>,
+        dns: &DnsPlan,
         observer: &dyn Observer,
     ) -> Result<String, NodeJobError> {
         let name = task.name.as_str();
@@ -248,12 +275,18 @@ impl Conversion {
 
         if task.mode == WorkingMode::Edge && task.online {
             self.delete_servers_on(name).await?;
-            self.wait_for_agent(name, observer).await?;
+            // An agent is ready only while it is connected.
+            self.wait_for_pod(name, AwaitedPod::AGENT, observer).await?;
         }
 
         match &task.cache {
             Some(_) if !task.online => return Err(offline()),
-            Some(CacheStep::Install(setup)) => cache::install(jobs, name, setup, observer).await?,
+            Some(CacheStep::Install(setup)) => {
+                cache::install(jobs, name, setup, observer).await?;
+                if dns.is_expected {
+                    self.wait_for_pod(name, AwaitedPod::DNS, observer).await?;
+                }
+            }
             Some(CacheStep::Remove(setup)) => cache::remove(jobs, name, setup, observer).await?,
             None => {}
         }
@@ -276,34 +309,43 @@ impl Conversion {
         Ok(())
     }
 
-    async fn wait_for_agent(&self, node: &str, observer: &dyn Observer) -> Result<(), NodeJobError> {
-        let pods = Api::<Pod>::namespaced(self.client.clone(), NAMESPACE);
+    async fn wait_for_pod(&self, node: &str, pod: AwaitedPod, observer: &dyn Observer) -> Result<(), NodeJobError> {
+        let AwaitedPod { namespace, component, name, verb } = pod;
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let timeout = self.options.timeout;
         let started = Instant::now();
         let mut has_reported = false;
 
         loop {
-            // An agent is ready only while it is connected.
-            let agents = pods.list(&pods_on_node("agent", node)).await?;
-            if agents.iter().map(PodInfo::from).any(|agent| agent.ready && !agent.terminating) {
+            let found = pods.list(&pods_on_node(component, node)).await?;
+            if found.iter().map(PodInfo::from).any(|pod| pod.ready && !pod.terminating) {
                 return Ok(());
             }
 
             if !has_reported {
-                observer.node_step(node, "waiting for its agent to connect");
+                observer.node_step(node, &format!("waiting for its {name} to {verb}"));
                 has_reported = true;
             }
 
             if !node_job::is_online(&self.client, node).await? {
-                return Err(NodeJobError::Retryable("it went offline before its agent connected".into()));
+                return Err(NodeJobError::Retryable(format!("it went offline before its {name} {verb}ed")));
             }
             if started.elapsed() > timeout {
-                let cause = agents.iter().find_map(PodInfo::describe_stuck).unwrap_or("see the agent's log".into());
-                return Err(NodeJobError::Retryable(format!("its agent did not connect within {timeout:?}: {cause}")));
+                let cause = found.iter().find_map(PodInfo::describe_stuck).unwrap_or(format!("see the {name}'s log"));
+                return Err(NodeJobError::Retryable(format!("its {name} did not {verb} within {timeout:?}: {cause}")));
             }
             sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+/// Whether any node has the kubelet proxy once the tasks are done.
+fn will_have_a_cache(nodes: &[Node], tasks: &[NodeTask]) -> bool {
+    let steps: HashMap<_, _> = tasks.iter().filter_map(|task| Some((&task.name, task.cache.as_ref()?))).collect();
+    nodes.iter().any(|node| match steps.get(&node.name_any()) {
+        Some(step) => matches!(step, CacheStep::Install(_)),
+        None => node.labels().contains_key(OFFLINE_REBOOT),
+    })
 }
 
 /// What the tasks would do to the pods on their nodes, and to the Services of those pods.

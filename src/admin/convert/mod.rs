@@ -9,6 +9,7 @@
 mod cache;
 mod conversion;
 mod disruption;
+pub mod dns;
 mod job_manifest;
 mod lock;
 mod node_job;

@@ -10,7 +10,7 @@ use super::record::{Edit, Record, current_value, has_autonomy};
 use super::selection::{NodeNames, join, names_where};
 use crate::edge::node_setup::{CacheOptions, CacheSetup, WorkingMode};
 use crate::k8s::{NodeInfo, NodeRole};
-use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONTROL_PLANE, EDGE, EDGE_TAINT};
+use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONTROL_PLANE, EDGE, EDGE_TAINT, OPENYURT_NODE_POOL, SITE};
 
 /// What the operator asked for. A node set is `None` if its flags were not given.
 #[derive(Default)]
@@ -22,6 +22,8 @@ pub struct DesiredState {
     pub image: String,
     /// `None` leaves each edge node's taint as it is.
     pub edge_taint: Option<EdgeTaint>,
+    /// The edge nodes' site. An empty name removes the label, and `None` leaves it as it is.
+    pub site: Option<String>,
     /// The nodes whose kubelet is seen to use the kubelet proxy, whatever their records say.
     pub using_cache: NodeNames,
 }
@@ -93,11 +95,17 @@ impl NodeTask {
             None => {}
         }
 
+        match self.edits.iter().find(|(key, _)| *key == SITE) {
+            Some((_, Some(site))) => steps.push(format!("put it in the site {site}")),
+            Some((_, None)) => steps.push("take it out of its site".into()),
+            None => {}
+        }
+
         match &self.cache {
             Some(CacheStep::Install(setup)) => {
-                steps.push(format!("install the kubelet proxy {}, which restarts its kubelet", setup.image));
+                steps.push(format!("install the kubelet proxy {}, which restarts its kubelet and kube-proxy", setup.image));
             }
-            Some(CacheStep::Remove(_)) => steps.push("remove the kubelet proxy, which restarts its kubelet".into()),
+            Some(CacheStep::Remove(_)) => steps.push("remove the kubelet proxy, which restarts its kubelet and kube-proxy".into()),
             None => {}
         }
 
@@ -181,6 +189,9 @@ fn validate(desired: &DesiredState, assignment: &Assignment, nodes: &[Node]) -> 
     let not_linux = names_where(nodes, |node| node.labels().get("kubernetes.io/os").is_some_and(|os| os != "linux"));
     reject(&not_linux & &(cloud | edge), "Holdfast runs only on Linux; use --edge-nodes to leave out these nodes");
 
+    let has_unused_accounts = |node: &Node| desired.cache.has_unused_accounts(Record::of(node).unwrap_or_default().cache.as_ref());
+    reject(&names_where(nodes, has_unused_accounts) & edge, "--offline-api needs --offline-reboot on these nodes");
+
     let server_candidates = &names_where(nodes, can_run_a_server) & &(cloud - edge);
     if server_candidates.is_empty() {
         problems.push("no cloud node is left for the servers; name a ready, schedulable one with --cloud-nodes".into());
@@ -219,6 +230,7 @@ fn plan_node(desired: &DesiredState, assignment: &Assignment, node: &Node) -> Op
         task.edits = label_edits(node, mode);
         task.needs_prepare_job = record.mode != Some(mode) || !task.edits.is_empty();
         task.edits.extend(taint_edit(node, mode, desired.edge_taint));
+        task.edits.extend(site_edit(node, desired.site.as_deref()).filter(|_| mode == WorkingMode::Edge));
 
         // An offline node's pods are never ready, so its record is all that is known.
         let has_lost_cache = online && !desired.using_cache.contains(&task.name);
@@ -246,6 +258,15 @@ fn taint_edit(node: &Node, mode: WorkingMode, wanted: Option<EdgeTaint>) -> Opti
         EdgeTaint::Off => None,
     };
     (current_value(node, EDGE_TAINT) != effect).then(|| (EDGE_TAINT, effect.map(str::to_owned)))
+}
+
+fn site_edit(node: &Node, wanted: Option<&str>) -> Option<Edit> {
+    let current = current_value(node, SITE);
+    let node_pool = node.labels().get(OPENYURT_NODE_POOL).map(String::as_str);
+
+    let site = wanted.or(current).or(node_pool)?;
+    let site = Some(site).filter(|site| !site.is_empty() || wanted.is_none());
+    (site != current).then(|| (SITE, site.map(str::to_owned)))
 }
 
 fn autonomy_edits(node: &Node, wants_autonomy: bool) -> Vec<Edit> {
@@ -300,6 +321,7 @@ mod tests {
     fn random_node(name: &str, rng: &mut fastrand::Rng) -> Node {
         let mut node = ready_node(name);
         node.labels_mut().extend(rng.bool().then(|| (EDGE.into(), rng.bool().to_string())));
+        node.labels_mut().extend(rng.choice([None, Some(SITE), Some(OPENYURT_NODE_POOL)]).flatten().map(|key| (key.into(), "old".into())));
         node.annotations_mut().extend(rng.bool().then(|| (AUTONOMY.into(), rng.bool().to_string())));
         node.annotations_mut().extend(rng.bool().then(|| (AUTONOMY_DURATION.into(), "1h".into())));
         node
@@ -333,6 +355,7 @@ mod tests {
                     edge: random_names(&mut rng),
                     autonomous: random_names(&mut rng),
                     edge_taint: rng.choice([None, Some(EdgeTaint::NoSchedule), Some(EdgeTaint::Off)]).flatten(),
+                    site: rng.choice([None, Some("east"), Some("west")]).flatten().map(Into::into),
                     ..Default::default()
                 };
                 let Ok(tasks) = plan(&desired, &nodes) else { continue };
@@ -349,6 +372,24 @@ mod tests {
                 node.annotations_mut().remove(crate::keys::node::CONVERTED);
                 assert_eq!(node, original, "seed {seed}");
             }
+        }
+    }
+
+    #[test]
+    fn site_is_the_flags_or_else_the_labels_or_else_the_node_pools() {
+        for (labels, flag, expected) in [
+            (vec![OPENYURT_NODE_POOL], None, Some(Some(OPENYURT_NODE_POOL))),
+            (vec![OPENYURT_NODE_POOL, SITE], None, None),
+            (vec![OPENYURT_NODE_POOL, SITE], Some("east"), Some(Some("east"))),
+            (vec![SITE], Some(""), Some(None)),
+            (vec![], Some(""), None),
+            (vec![], None, None),
+        ] {
+            let mut node = ready_node("a");
+            node.labels_mut().extend(labels.iter().map(|key| ((*key).to_owned(), (*key).to_owned())));
+
+            let edit = site_edit(&node, flag);
+            assert_eq!(edit.as_ref().map(|(_, site)| site.as_deref()), expected, "{labels:?} {flag:?}");
         }
     }
 

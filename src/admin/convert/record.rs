@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use crate::control_plane::node::autonomy::Autonomy;
 use crate::edge::node_setup::{CacheSetup, WorkingMode};
 use crate::k8s::status_code;
-use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONVERTED, EDGE, EDGE_TAINT};
+use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONVERTED, EDGE, EDGE_TAINT, OFFLINE_REBOOT, SITE};
 
 const FIELD_MANAGER: &str = "holdfast-convert";
 const MAX_CONFLICT_RETRIES: usize = 10;
@@ -81,7 +81,7 @@ impl Record {
         self.mode = None;
 
         let mut edits = Vec::new();
-        for key in [EDGE, CLOUD, AUTONOMY, AUTONOMY_DURATION, EDGE_TAINT] {
+        for key in [EDGE, CLOUD, SITE, AUTONOMY, AUTONOMY_DURATION, EDGE_TAINT] {
             let Some(change) = changes.remove(key) else { continue };
             if change.written.as_deref() != current_value(node, key) {
                 continue;
@@ -97,7 +97,7 @@ impl Record {
 
 /// Of the keys that `convert` writes, these are labels. One is a taint, and all others are annotations.
 fn is_label(key: &str) -> bool {
-    key == EDGE || key == CLOUD
+    [EDGE, CLOUD, SITE, OFFLINE_REBOOT].contains(&key)
 }
 
 pub(super) fn current_value<'a>(node: &'a Node, key: &str) -> Option<&'a str> {

@@ -16,7 +16,7 @@ use tracing::{Instrument, info_span};
 use super::node_job::{self, JobRunner, NodeJob, NodeJobError};
 use super::revert_plan::{RevertPlan, RevertTask};
 use super::selection::{NodeSelection, join};
-use super::{Observer, POLL_INTERVAL, RunOptions, cache, lock, pods_on_node, record};
+use super::{Observer, POLL_INTERVAL, RunOptions, cache, dns, lock, pods_on_node, record};
 use crate::admin::install::settings::{Settings, SettingsError};
 use crate::admin::install::{self, Choices};
 use crate::control_plane::node::{autonomy, kubelet_port};
@@ -91,6 +91,10 @@ impl Reversion {
             observer.node_finished(&task.name, outcome.as_deref());
         });
         reversions.buffer_unordered(self.options.parallel).collect::<()>().await;
+
+        if plan.tasks.iter().any(|task| task.record.cache.is_some()) {
+            dns::remove_if_unused(client).await.context("cannot delete the DNS DaemonSet")?;
+        }
         Ok(())
     }
 

@@ -46,11 +46,11 @@ fn edge_remediation(cluster: &Snapshot) -> &'static str {
 pub fn check_gateways(cluster: &Snapshot) -> Vec<Problem> {
     let is_on_ready_node = |pod: &PodInfo| cluster.nodes.iter().any(|node| node.name == pod.node && node.ready);
     let is_failing = |pod: &PodInfo| !pod.ready && !pod.terminating && is_on_ready_node(pod);
-    let failing: Vec<_> = cluster.pods_of("gateway").map(PodInfo::from).filter(is_failing).collect();
-    let Some(nodes) = summarize(failing.iter().map(|pod| pod.node.to_string())) else { return Vec::new() };
+    let failing: Vec<_> = cluster.pods_of("gateway").filter(|pod| is_failing(&PodInfo::from(*pod))).collect();
+    let Some(nodes) = summarize(failing.iter().map(|pod| PodInfo::from(*pod).node.to_string())) else { return Vec::new() };
 
-    let remediation = match failing[0].first_stuck_reason() {
-        Some(reason) => format!("get the gateway running: pod {} has {reason}", failing[0].name),
+    let remediation = match failing.iter().find_map(|pod| PodInfo::describe_stuck(pod)) {
+        Some(cause) => format!("get the gateway running: {cause}"),
         None => "let these nodes reach the servers' pods at port 8132, or label them as edge nodes".to_owned(),
     };
     vec![Problem::warning(format!("the gateway is not connected on {nodes}"), remediation)]

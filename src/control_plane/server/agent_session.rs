@@ -1,11 +1,12 @@
 //! The server's side of the control stream, which it opens to each agent that connects.
 //!
-//! The stream carries the data behind the agent's local API:
+//! The stream carries what a node needs in order to work offline:
 //!
 //! - The server sends the node's pods whenever they change. The agent first reports the digest of the list that it has,
 //!   so a reconnect transfers no list unless something has changed.
+//! - The server sends the members of the node's site whenever they change.
 //! - The agent forwards the on-site operator's upgrade commands. They can affect only the pods of the agent's own node.
-//! - The agent reports when an inhibit file blocks upgrades on its node.
+//! - The agent reports when an inhibit file blocks upgrades on its node, and the state of its disk and its cache.
 //!
 //! An edge node is not trusted, so both its lists and its commands are rate-limited.
 
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::io::AsyncWrite;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -38,6 +40,8 @@ const MIN_LIST_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_LIST_INTERVAL: Timer = Timer::from_secs(TimerName::PodListInterval, 6);
 /// Added to the interval after a list has failed.
 const LIST_RETRY_DELAY: Duration = Duration::from_secs(5);
+/// The delay before a change of the site is sent. It limits the rate, since a neighbour can change its own address at will.
+const SITE_INTERVAL: Duration = Duration::from_secs(2);
 /// The pause after each command.
 const COMMAND_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -92,11 +96,19 @@ impl AgentSession {
         self.cache.wait_for_pod_sync().await;
         let mut node_changed = self.cache.node_changed.subscribe(&self.node);
         let mut is_list_current = false;
+        let mut site_changed = self.cache.site_changed.subscribe(&self.node);
+        let mut site_due = Some(Instant::now());
 
         loop {
             let should_list = !is_list_current && self.agent_digest.is_some();
             tokio::select! {
                 _ = node_changed.changed() => is_list_current = false,
+                _ = site_changed.changed(), if site_due.is_none() => site_due = Some(Instant::now() + SITE_INTERVAL),
+                Some(()) = OptionFuture::from(site_due.map(|due| Box::pin(sleep_until(due)))) => {
+                    site_due = None;
+                    site_changed.mark_unchanged();
+                    Box::pin(self.send_site(&mut writer)).await?;
+                }
                 () = sleep_until(self.list_throttle.next_allowed), if should_list => {
                     is_list_current = Box::pin(self.send_pods(&mut writer)).await?;
                 }
@@ -118,6 +130,7 @@ impl AgentSession {
             }
             ToServer::Inhibited { since } => self.upgrades.registry.note_inhibition(&self.node, since),
             ToServer::Disk { error } => self.upgrades.registry.note_disk_error(&self.node, error.as_deref()),
+            ToServer::Cache { state } => self.upgrades.registry.note_cache(&self.node, state),
             ToServer::Unknown => {}
         }
         Ok(())
@@ -148,6 +161,11 @@ impl AgentSession {
         let result = result.map(|accepted| Box::new(accepted.pod_upgrade));
         wire::send(writer, &ToAgent::Reply { id, result }).await?;
         Ok(())
+    }
+
+    async fn send_site(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> std::io::Result<()> {
+        let Some(site) = self.cache.site_of(&self.node) else { return Ok(()) };
+        wire::send(writer, &ToAgent::Site { site }).await
     }
 
     /// Lists the node's pods, and sends them unless the agent has that list. Returns whether its list is now current.

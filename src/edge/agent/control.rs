@@ -14,6 +14,8 @@ use tracing::{instrument, warn};
 use super::outbox::{Entry, REDELIVERY_DELAY, Reply};
 use super::{Agent, inhibit, pod_view};
 use crate::disk;
+use crate::edge::proxy_status::ProxyStatus;
+use crate::tunnel::transport::wire::CacheState;
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::{Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};
@@ -30,7 +32,7 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
     wire::send(&mut writer, &ToServer::PodListDigest { digest }).await?;
 
     let (reply_sender, replies) = mpsc::channel(1);
-    let sender = Sender { agent, writer, replies, reported_inhibited_since: None, reported_disk_error: None };
+    let sender = Sender { agent, writer, replies, reported_inhibited_since: None, reported_disk_error: None, reported_cache: None };
     tokio::select! {
         result = receive(agent, reader, reply_sender) => result,
         result = sender.run() => result,
@@ -41,6 +43,7 @@ async fn receive(agent: &Agent, mut reader: ReadHalf<Stream>, replies: mpsc::Sen
     loop {
         match wire::receive(&mut reader, MAX_POD_LIST_BYTES).await? {
             ToAgent::Pods { digest, pods } => agent.pods.replace(digest, pods).await,
+            ToAgent::Site { site } => agent.site.replace(site),
             ToAgent::Reply { result, .. } => replies.send(result).await?,
             ToAgent::Unknown => {}
         }
@@ -55,6 +58,7 @@ struct Sender<'a> {
     /// What the server was last told on this stream.
     reported_inhibited_since: Option<Timestamp>,
     reported_disk_error: Option<String>,
+    reported_cache: Option<CacheState>,
 }
 
 impl Sender<'_> {
@@ -67,6 +71,7 @@ impl Sender<'_> {
                 _ = inhibit_poll.tick() => {
                     self.report_inhibit_change().await?;
                     self.report_disk_change().await?;
+                    self.report_cache_change().await?;
                 }
             }
         }
@@ -89,6 +94,16 @@ impl Sender<'_> {
         if error != self.reported_disk_error {
             self.reported_disk_error.clone_from(&error);
             wire::send(&mut self.writer, &ToServer::Disk { error }).await?;
+        }
+        Ok(())
+    }
+
+    async fn report_cache_change(&mut self) -> anyhow::Result<()> {
+        let state = ProxyStatus::fetch().await.ok().map(|status| status.cache);
+
+        if state != self.reported_cache {
+            self.reported_cache.clone_from(&state);
+            wire::send(&mut self.writer, &ToServer::Cache { state }).await?;
         }
         Ok(())
     }

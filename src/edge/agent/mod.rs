@@ -8,6 +8,7 @@
 //!
 //! ```text
 //! pods.json    the node's pods, as a server last sent them
+//! site.json    the other nodes of its site, which the kubelet proxy reads
 //! requests/    the on-site operator's requests that no server has answered yet
 //! inhibit/     files with which programs on the node postpone upgrades
 //! ```
@@ -22,7 +23,7 @@
 //! | `control.rs` | Receives the node's pods, and delivers queued requests |
 //! | `local_api/` | The HTTP API on loopback |
 //! | `pod_view.rs` | Derives a pod's upgrade status from the stored list and the queued requests |
-//! | `pods.rs`, `outbox.rs`, `inhibit.rs` | The three parts of the state directory |
+//! | `pods.rs`, `site.rs`, `outbox.rs`, `inhibit.rs` | The parts of the state directory |
 
 mod approval;
 mod control;
@@ -34,6 +35,7 @@ pub(crate) mod outbox;
 mod pod_view;
 pub(crate) mod pods;
 mod ports;
+mod site;
 mod uplink;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -49,9 +51,10 @@ pub use self::dialer::Dialer;
 use self::outbox::Outbox;
 use self::pods::Pods;
 pub use self::ports::AllowedPorts;
+use self::site::SiteWriter;
 use self::uplink::ConnectionStatus;
 use crate::disk;
-use crate::edge::KUBELET_PROXY_METRICS_PORT;
+use crate::edge::{KUBELET_PROXY_METRICS_PORT, site_file};
 use crate::net::loopback;
 
 /// Some Windows editors start a text file with this.
@@ -87,6 +90,7 @@ pub struct Options {
 /// The state that the tunnel's streams and the local API share.
 struct Agent {
     pods: Pods,
+    site: SiteWriter,
     outbox: Outbox,
     connection: ConnectionStatus,
     ports: AllowedPorts,
@@ -100,6 +104,7 @@ impl Agent {
         let inhibit_dir = prepare_state_dir(state_dir)?;
         Ok(Self {
             pods: Pods::open(state_dir.join(PODS_FILE)),
+            site: SiteWriter::new(state_dir.join(site_file::NAME)),
             outbox: Outbox::open(state_dir.join(REQUESTS_DIR))?,
             connection: ConnectionStatus::default(),
             ports,
@@ -110,7 +115,7 @@ impl Agent {
 
     /// Says which of the agent and the kubelet proxy is failing to write its files, if either is.
     async fn disk_error(&self) -> Option<String> {
-        if let Some(error) = self.pods.save_error() {
+        if let Some(error) = self.pods.save_error().or_else(|| self.site.save_error()) {
             return Some(error);
         }
 
@@ -134,6 +139,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     tokio::select! {
         () = uplink::run(agent.clone(), options.dialer) => {}
         () = agent.pods.retry_failed_saves() => {}
+        () = agent.site.run() => {}
         ended = &mut api_task => bail!("the local API stopped: {ended:?}"),
         () = stop.cancelled() => {}
     }
@@ -151,11 +157,12 @@ pub fn prepare_state_dir(state_dir: &Path) -> anyhow::Result<PathBuf> {
 /// Removes the agent's own files, so that a later agent delivers no stale request.
 pub fn clear_state_dir(state_dir: &Path) -> anyhow::Result<()> {
     let pods_removed = disk::ignore_not_found(std::fs::remove_file(state_dir.join(PODS_FILE)));
+    let site_removed = disk::ignore_not_found(std::fs::remove_file(state_dir.join(site_file::NAME)));
     let requests_removed = disk::ignore_not_found(std::fs::remove_dir_all(state_dir.join(REQUESTS_DIR)));
     // Inhibit files belong to the on-site operator, so their directory is removed only if it is empty.
     let _ = std::fs::remove_dir(state_dir.join(INHIBIT_DIR));
 
-    pods_removed.and(requests_removed).with_context(|| format!("cannot clear {}", state_dir.display()))
+    pods_removed.and(site_removed).and(requests_removed).with_context(|| format!("cannot clear {}", state_dir.display()))
 }
 
 /// For fuzzing: writes `content` to each kind of file in the state directory, and reads them all as the agent does.

@@ -4,10 +4,9 @@
 //! cached. If kube-apiserver cannot answer, the store does. If the store cannot either, the kubelet gets a 503 and
 //! retries.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use futures::TryFutureExt;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, HOST};
@@ -16,16 +15,17 @@ use http::uri::InvalidUri;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use serde::Deserialize;
 use serde_json::Value;
-use serde_json::value::RawValue;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::debug;
 
+use super::kubelet_view::{KubeletView, RawList};
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
-use super::upstream::{ClientIdentity, Upstream};
+use super::site::SiteState;
+use super::status_writes::StatusWrite;
+use super::upstream::{Identity, RESPONSE_TIMEOUT, Upstream};
 use crate::disk;
 use crate::edge::store::{Origin, Store};
 use crate::k8s::sanitize;
@@ -34,44 +34,50 @@ use crate::k8s::sanitize;
 pub const MAX_OBJECT_SIZE: usize = 8 << 20;
 /// Far more than any list that a working kubelet reads.
 const MAX_LIST_SIZE: usize = 256 << 20;
-/// Covers a kube-apiserver that accepts connections but never responds.
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 const NODE_LEASES_PATH: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
-/// The two places that a response can come from.
 pub struct Proxy {
     pub store: Arc<Store>,
     pub upstream: Arc<Upstream>,
+    pub site: Arc<SiteState>,
+    pub view: Arc<KubeletView>,
+    /// When the kubelet first reported that it has stopped a pod because the node is shutting down.
+    pub shutdown_started: OnceLock<Instant>,
 }
 
 impl Proxy {
     /// Answers a request of the kubelet that authenticated as `identity`.
-    pub async fn handle(&self, identity: &Arc<ClientIdentity>, request: Request<Incoming>) -> Response<Body> {
+    pub async fn handle(&self, identity: &Identity, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
         let Ok(body) = Limited::new(body, MAX_OBJECT_SIZE).collect().await.map(|body| body.to_bytes()) else {
             return response::error(StatusCode::PAYLOAD_TOO_LARGE, "the request's body is too large or incomplete");
         };
 
         let info = RequestInfo::parse(&head.method, &head.uri, &body);
+        let status_write = StatusWrite::parse(&head.method, head.uri.path(), &body);
         let is_heartbeat = head.method != Method::GET && head.uri.path().starts_with(NODE_LEASES_PATH);
         let Ok(request) = upstream_request(head, body, info.as_ref()) else {
             return response::error(StatusCode::BAD_REQUEST, "the path is not valid");
         };
 
         // Nothing is sent until this future is awaited, which some watches never do.
-        let send = self.upstream.send(identity, request);
-        let forwarded = match &info {
-            None => send.await,
-            Some(info) if info.verb == Verb::Watch => self.forward_watch(info, send.map_ok(sanitized)).await,
-            Some(info) => self.forward_read(info, send.map_ok(sanitized)).await,
+        let send = |request| self.upstream.send(identity, request);
+        let forwarded = match (&info, &status_write) {
+            (Some(info), _) if info.verb == Verb::Watch => self.forward_watch(info, send(request).map_ok(sanitized)).await,
+            (Some(info), _) => self.forward_read(info, send(request).map_ok(sanitized)).await,
+            (None, Some(write)) => self.forward_status_write(write, identity, request).await,
+            (None, None) => send(request).await,
         };
 
         let (source, response) = match forwarded {
             Ok(response) => ("cloud", response),
-            Err(error) => match self.serve_from_disk(info).await {
-                Some(response) => ("disk", response),
-                None => ("nobody", unavailable(&error)),
-            },
+            Err(error) => {
+                let stored = match &status_write {
+                    Some(write) => self.pod_without_status(write),
+                    None => self.serve_from_disk(info).await,
+                };
+                stored.map_or_else(|| ("nobody", response::unavailable(&error)), |response| ("disk", response))
+            }
         };
 
         debug!(source, status = response.status().as_u16(), "answered");
@@ -96,31 +102,21 @@ impl Proxy {
             bail!("kube-apiserver answered {}", head.status);
         }
 
-        let body = tokio::select! {
-            body = Limited::new(body, MAX_LIST_SIZE).collect() => body.map_err(|error| anyhow!(error))?.to_bytes(),
-            cause = self.upstream.until_offline() => bail!(cause),
-        };
+        let body = self.upstream.read_body(body, MAX_LIST_SIZE).await?;
         if let Err(error) = self.cache_response(info, head.status, &body) {
             debug!(%error, "cannot cache a response");
         }
 
+        let body = if head.status.is_success() { self.view.pass_body(info, body)? } else { body };
         head.headers.remove(CONTENT_LENGTH);
         Ok(Response::from_parts(head, response::full_body(body)))
     }
 
     fn cache_response(&self, info: &RequestInfo, status: StatusCode, body: &[u8]) -> serde_json::Result<()> {
-        /// Leaves the items unparsed, so that only one at a time is expanded in memory.
-        #[derive(Deserialize)]
-        struct List<'a> {
-            #[serde(borrow)]
-            items: Vec<&'a RawValue>,
-        }
-
         match info.verb {
             Verb::List if status.is_success() => {
-                let list: List = serde_json::from_slice(body)?;
-                let objects = list.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok());
-                self.store.replace(&info.key, objects, Origin::List);
+                let list: RawList = serde_json::from_slice(body)?;
+                self.store.replace(&info.key, list.objects(), Origin::List);
             }
             Verb::Get | Verb::CreateToken if status.is_success() => {
                 let object = serde_json::from_slice(body)?;
@@ -145,7 +141,10 @@ impl Proxy {
         let store = self.store.clone();
         let key = info.key.clone();
         let cached = disk::run_blocking(move || Ok(store.read(&key))).await.ok()??;
-        response::from_cache(&info, &cached.objects)
+        let (status, body) = response::from_cache(&info, &cached.objects)?;
+
+        let body = if status.is_success() { self.view.pass_body(&info, body).ok()? } else { body };
+        Some(response::json(status, response::full_body(body)))
     }
 }
 
@@ -171,12 +170,6 @@ fn upstream_request(
 }
 
 /// One tenant's object could otherwise make a whole list unreadable in JSON, for the store and for the kubelet.
-fn sanitized(response: Response<Body>) -> Response<Body> {
+pub fn sanitized(response: Response<Body>) -> Response<Body> {
     sanitize::response(response).map(BodyExt::boxed_unsync)
-}
-
-/// The response when nothing can answer. It is never a 404 or an empty list, because the kubelet would act on those.
-fn unavailable(cause: &anyhow::Error) -> Response<Body> {
-    let message = format!("the node is offline, and its cache has no answer: {cause:#}");
-    response::error(StatusCode::SERVICE_UNAVAILABLE, message)
 }

@@ -39,3 +39,9 @@ pub static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "The kubelet's requests, by the source of the response: cloud, disk or nobody.";
     register_int_counter_vec!("holdfast_cache_requests_total", help, &["source"]).expect("unique metric")
 });
+
+/// As [`REQUESTS`], for the pods that read the API through the proxy.
+pub static POD_REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Pods' requests, by the source of the response: cloud, disk or nobody.";
+    register_int_counter_vec!("holdfast_cache_pod_requests_total", help, &["source"]).expect("unique metric")
+});

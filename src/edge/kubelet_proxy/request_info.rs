@@ -34,11 +34,13 @@ pub enum RequestedVersion {
 }
 
 /// A request whose response is cached.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RequestInfo {
     pub verb: Verb,
     pub resource: &'static Resource,
     pub key: CacheKey,
+    /// The name of the one object that it selects, or an empty string.
+    pub name: String,
     pub version: RequestedVersion,
     /// It has `sendInitialEvents=true`, which asks for a watch in place of a list.
     pub wants_initial_events: bool,
@@ -49,22 +51,21 @@ pub struct RequestInfo {
 impl RequestInfo {
     /// Returns `None` for a request that is only forwarded.
     pub fn parse(method: &Method, uri: &Uri, body: &[u8]) -> Option<Self> {
-        let segments: Vec<_> = uri.path().trim_start_matches('/').split('/').collect();
-        let path = ApiPath::parse(&segments)?;
+        let path = ApiPath::parse(uri.path())?;
         let query = Query::parse(uri);
 
-        let (verb, resource, key) = match (method.as_str(), path.rest) {
+        let (verb, resource, key) = match (method.as_str(), &path.rest[..]) {
             ("POST", ["serviceaccounts", _, "token"]) => {
                 (Verb::CreateToken, &TOKENS, CacheKey::for_token(uri.path(), body))
             }
-            // A kubelet gets a single pod only before it writes that pod's status, which it cannot do offline.
+            // A kubelet gets a single pod only before it writes that pod's status. See `status_writes.rs`.
             ("GET", [plural, name]) if *plural != PODS => {
                 let resource = path.cached_resource(plural)?;
                 (Verb::Get, resource, CacheKey::for_object(resource, path.namespace, name))
             }
             ("GET", [plural]) if query.get("continue").is_empty() => {
                 let resource = path.cached_resource(plural)?;
-                let verb = if matches!(query.get("watch"), "true" | "1") { Verb::Watch } else { Verb::List };
+                let verb = if query.is_set("watch") { Verb::Watch } else { Verb::List };
                 let fields = query.get("fieldSelector");
                 let labels = query.get("labelSelector");
                 (verb, resource, CacheKey::for_list(resource, path.namespace, fields, labels))
@@ -77,9 +78,13 @@ impl RequestInfo {
             DISK_RESOURCE_VERSION => RequestedVersion::FromDisk,
             _ => RequestedVersion::FromApiServer,
         };
+        let name = match path.rest[..] {
+            [_, name] => name,
+            _ => query.get("fieldSelector").strip_prefix("metadata.name=").unwrap_or_default(),
+        };
         let wants_initial_events = query.get("sendInitialEvents") == "true";
         let upstream_target = format!("{}?{}", uri.path(), query.for_upstream(version));
-        Some(Self { verb, resource, key, version, wants_initial_events, upstream_target })
+        Some(Self { verb, resource, key, name: name.into(), version, wants_initial_events, upstream_target })
     }
 
     /// Whether the store may answer this request when kube-apiserver does not.
@@ -92,24 +97,25 @@ impl RequestInfo {
 }
 
 /// The path of a request to the Kubernetes API.
-struct ApiPath<'a> {
-    api_version: String,
+pub struct ApiPath<'a> {
+    pub api_version: String,
     /// Empty for a request across the cluster.
-    namespace: &'a str,
+    pub namespace: &'a str,
     /// The resource, and then perhaps a name and a subresource.
-    rest: &'a [&'a str],
+    pub rest: Vec<&'a str>,
 }
 
 impl<'a> ApiPath<'a> {
-    fn parse(segments: &'a [&'a str]) -> Option<Self> {
-        let (api_version, rest) = match segments {
+    pub fn parse(path: &'a str) -> Option<Self> {
+        let segments: Vec<_> = path.trim_matches('/').split('/').collect();
+        let (api_version, rest) = match &segments[..] {
             ["api", version, rest @ ..] => (version.to_string(), rest),
             ["apis", group, version, rest @ ..] => (format!("{group}/{version}"), rest),
             _ => return None,
         };
         match rest {
-            ["namespaces", namespace, rest @ ..] => Some(Self { api_version, namespace, rest }),
-            rest => Some(Self { api_version, namespace: "", rest }),
+            ["namespaces", namespace, rest @ ..] => Some(Self { api_version, namespace, rest: rest.into() }),
+            rest => Some(Self { api_version, namespace: "", rest: rest.into() }),
         }
     }
 
@@ -119,28 +125,39 @@ impl<'a> ApiPath<'a> {
 }
 
 /// A request's decoded parameters, in their order.
-struct Query(Vec<(String, String)>);
+pub struct Query(Vec<(String, String)>);
 
 impl Query {
-    fn parse(uri: &Uri) -> Self {
+    pub fn parse(uri: &Uri) -> Self {
         let encoded = uri.query().unwrap_or_default();
         Self(form_urlencoded::parse(encoded.as_bytes()).into_owned().collect())
     }
 
     /// The first value of a parameter, or an empty string.
-    fn get(&self, wanted: &str) -> &str {
+    pub fn get(&self, wanted: &str) -> &str {
         self.0.iter().find(|(name, _)| name == wanted).map_or("", |(_, value)| value)
     }
 
+    /// Reads a boolean as kube-apiserver does, for which any value but `0` and `false` is true.
+    pub fn is_set(&self, wanted: &str) -> bool {
+        let value = self.0.iter().find(|(name, _)| name == wanted).map(|(_, value)| value);
+        value.is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+    }
+
+    pub fn encode_without(&self, names: &[&str]) -> String {
+        let kept = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str()));
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(kept).finish()
+    }
+
     /// Encodes the parameters that are sent on to kube-apiserver.
-    fn for_upstream(mut self, version: RequestedVersion) -> String {
-        // A list is cached completely or not at all, so it must not be paginated.
-        self.0.retain(|(name, _)| name != "limit");
-        // After a list from disk, the next one must be the very latest. This also drops `resourceVersionMatch`.
-        if version == RequestedVersion::FromDisk {
-            self.0.retain(|(name, _)| !name.starts_with("resourceVersion"));
+    ///
+    /// A list is cached completely or not at all, so it must not be paginated. After a list from disk, the next one must
+    /// be the very latest.
+    fn for_upstream(&self, version: RequestedVersion) -> String {
+        match version {
+            RequestedVersion::FromDisk => self.encode_without(&["limit", "resourceVersion", "resourceVersionMatch"]),
+            _ => self.encode_without(&["limit"]),
         }
-        form_urlencoded::Serializer::new(String::new()).extend_pairs(self.0).finish()
     }
 }
 

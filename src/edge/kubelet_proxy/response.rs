@@ -29,6 +29,12 @@ pub fn streaming_body(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Bod
     StreamBody::new(chunks.map(|chunk| Ok(Frame::data(chunk)))).boxed_unsync()
 }
 
+/// Joins small chunks that are ready together, each of which would otherwise become a frame of its own.
+pub fn coalesce(chunks: impl Stream<Item = Bytes>) -> impl Stream<Item = Bytes> {
+    const CHUNKS_PER_FRAME: usize = 48;
+    chunks.ready_chunks(CHUNKS_PER_FRAME).map(|chunks| chunks.concat().into())
+}
+
 /// A response whose body is JSON.
 pub fn json(status: StatusCode, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
@@ -43,24 +49,31 @@ pub fn error(status: StatusCode, message: impl Into<String>) -> Response<Body> {
     json(status, full_body(body.to_string()))
 }
 
+/// The response when nothing can answer. It is never a 404 or an empty list, because a client would act on those.
+pub fn unavailable(cause: &anyhow::Error) -> Response<Body> {
+    let message = format!("the node is offline, and its cache has no answer: {cause:#}");
+    error(StatusCode::SERVICE_UNAVAILABLE, message)
+}
+
 /// Answers a request with the JSON of cached objects. Returns `None` if a single object cannot be parsed.
-pub fn from_cache(request: &RequestInfo, objects: &[Vec<u8>]) -> Option<Response<Body>> {
+pub fn from_cache(request: &RequestInfo, objects: &[Vec<u8>]) -> Option<(StatusCode, Bytes)> {
     let Resource { api_version, kind, .. } = *request.resource;
     if request.verb == Verb::List {
         // The items are copied as bytes, because parsing a long list would take many times its size in memory.
         let metadata = format!(r#"{{"resourceVersion":"{DISK_RESOURCE_VERSION}"}}"#);
         let start = format!(r#"{{"apiVersion":"{api_version}","kind":"{kind}List","metadata":{metadata},"items":["#);
         let list = [start.as_bytes(), &objects.join(&b','), b"]}"].concat();
-        return Some(json(StatusCode::OK, full_body(list)));
+        return Some((StatusCode::OK, list.into()));
     }
 
     let Some(stored) = objects.first() else {
-        return Some(error(StatusCode::NOT_FOUND, format!("the {kind} did not exist when the node was last online")));
+        let not_found = StatusError::new(404, format!("the {kind} did not exist when the node was last online"));
+        return Some((StatusCode::NOT_FOUND, not_found.to_status().to_string().into()));
     };
     let mut object: Map<_, _> = serde_json::from_slice(stored).ok()?;
     object.insert("apiVersion".into(), api_version.into());
     object.insert("kind".into(), kind.into());
 
     let status = if request.verb == Verb::CreateToken { StatusCode::CREATED } else { StatusCode::OK };
-    Some(json(status, full_body(Value::from(object).to_string())))
+    Some((status, Value::from(object).to_string().into()))
 }

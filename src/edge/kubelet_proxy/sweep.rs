@@ -35,7 +35,7 @@ pub fn sweep(store: &Store, grace: Duration) -> SweepOutcome {
     };
 
     let mut outcome = SweepOutcome::Complete;
-    for Usage { key, last_used } in &collections {
+    for Usage { key, last_used, .. } in &collections {
         if references.require(store, key) {
             continue;
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http::{Request, Response, Uri};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
@@ -33,6 +33,8 @@ use crate::tunnel::transport::dial;
 /// A request that takes longer triggers a probe. This is also the shortest pause after a successful probe.
 const SLOW_RESPONSE: Duration = Duration::from_millis(1500);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Covers a kube-apiserver that accepts connections but never responds.
+pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The range of the pauses between probes during an outage.
 const MIN_PROBE_BACKOFF: Duration = Duration::from_millis(300);
 const MAX_PROBE_BACKOFF: Duration = Duration::from_secs(3);
@@ -43,6 +45,8 @@ const PONG_TIMEOUT: Duration = Duration::from_secs(8);
 /// kube-apiserver may allow as few as 100. Beyond its limit, a heartbeat would have to wait for a watch to end.
 const STREAMS_PER_CONNECTION: usize = 64;
 const STREAM_WINDOW: u32 = 1 << 20;
+/// A pod can leave many responses unread, and each holds this much memory.
+const POD_STREAM_WINDOW: u32 = 256 << 10;
 /// More than all streams can hold, so that a watch which the kubelet is slow to read delays no heartbeat.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const HTTPS_PORT: u16 = 443;
@@ -52,6 +56,29 @@ const HTTPS_PORT: u16 = 443;
 pub struct ClientIdentity {
     pub chain: String,
     pub key: String,
+}
+
+/// The client certificate of a request. A pod's request has none, and is authenticated by its token.
+pub type Identity = Option<Arc<ClientIdentity>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the response is too large")]
+pub struct TooLarge;
+
+#[derive(Clone, Default, PartialEq)]
+enum Link {
+    /// The first probe has not finished. Requests are sent meanwhile.
+    #[default]
+    Unknown,
+    Up,
+    /// With the cause.
+    Down(String),
+}
+
+impl Link {
+    fn outage(&self) -> Option<String> {
+        if let Self::Down(cause) = self { Some(cause.clone()) } else { None }
+    }
 }
 
 /// Where kube-apiserver is, and how it is verified.
@@ -71,9 +98,9 @@ pub struct Upstream {
     kubeconfig: Option<PathBuf>,
     /// Holds the credentials for the HTTP proxy, which are read for each connection.
     tls_dir: PathBuf,
-    pool: Mutex<Pool>,
-    /// Why kube-apiserver is unreachable, or `None` while it is reachable.
-    outage: watch::Sender<Option<String>>,
+    kubelet_pool: Mutex<Pool>,
+    pod_pool: Mutex<Pool>,
+    link: watch::Sender<Link>,
     probe_requested: Notify,
 }
 
@@ -88,7 +115,7 @@ struct Pool {
 #[derive(Clone)]
 struct PooledConnection {
     target: Arc<Target>,
-    identity: Arc<ClientIdentity>,
+    identity: Identity,
     sender: SendRequest<Full<Bytes>>,
     /// Counts the open streams: the pool holds one reference, and each stream another.
     stream_counter: Arc<()>,
@@ -102,7 +129,6 @@ impl PooledConnection {
 }
 
 impl Upstream {
-    /// Creates a client, which assumes that kube-apiserver is reachable until [`Self::monitor`] finds otherwise.
     pub fn new(
         url: Uri,
         server_name: Option<String>,
@@ -115,8 +141,9 @@ impl Upstream {
             target: Arc::new(target).into(),
             kubeconfig,
             tls_dir,
-            pool: Mutex::default(),
-            outage: watch::Sender::default(),
+            kubelet_pool: Mutex::default(),
+            pod_pool: Mutex::default(),
+            link: watch::Sender::default(),
             probe_requested: Notify::new(),
         })
     }
@@ -151,7 +178,8 @@ impl Upstream {
                 self.probe_requested.notified().await;
             } else {
                 // Dropping the pool closes every connection.
-                *self.pool.lock().await = Pool::default();
+                *self.kubelet_pool.lock().await = Pool::default();
+                *self.pod_pool.lock().await = Pool::default();
                 backoff.sleep().await;
             }
         }
@@ -168,30 +196,62 @@ impl Upstream {
 
     fn publish_outage(&self, outage: Option<String>) {
         ONLINE.set(outage.is_none().into());
-        let previous = self.outage.send_replace(outage.clone());
-        match (previous, outage) {
+        let previous = self.link.send_replace(outage.clone().map_or(Link::Up, Link::Down));
+        match (previous.outage(), outage) {
             (None, Some(error)) => warn!(error, "kube-apiserver cannot be reached; answering from disk"),
             (Some(_), None) => info!("kube-apiserver can be reached again"),
             _ => {}
         }
     }
 
+    /// The CAs of kube-apiserver's certificate, in PEM.
+    pub fn ca(&self) -> anyhow::Result<String> {
+        self.target.lock().ca.read()
+    }
+
+    /// Whether the last probe has succeeded.
+    pub fn is_online(&self) -> bool {
+        *self.link.borrow() == Link::Up
+    }
+
+    /// Why the last probe has failed, if it has.
+    pub fn outage(&self) -> Option<String> {
+        self.link.borrow().outage()
+    }
+
     /// Waits until kube-apiserver is reachable.
     pub async fn until_online(&self) {
-        let _ = self.outage.subscribe().wait_for(Option::is_none).await;
+        let _ = self.link.subscribe().wait_for(|link| *link == Link::Up).await;
     }
 
     /// Waits until kube-apiserver is unreachable, and returns the cause.
     pub async fn until_offline(&self) -> String {
-        let mut outage = self.outage.subscribe();
-        let cause = outage.wait_for(Option::is_some).await;
-        cause.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+        let mut link = self.link.subscribe();
+        let down = link.wait_for(|link| matches!(link, Link::Down(_))).await;
+        down.ok().and_then(|link| link.outage()).unwrap_or_default()
+    }
+
+    /// As [`Self::send`], for a request whose response must start within [`RESPONSE_TIMEOUT`].
+    pub async fn send_promptly(&self, identity: &Identity, request: Request<Full<Bytes>>) -> anyhow::Result<Response<Body>> {
+        timeout(RESPONSE_TIMEOUT, self.send(identity, request)).await.context("kube-apiserver does not answer")?
+    }
+
+    /// Reads a whole response. It fails when an outage starts, and with [`TooLarge`] after `limit` bytes.
+    pub async fn read_body(&self, body: Body, limit: usize) -> anyhow::Result<Bytes> {
+        tokio::select! {
+            collected = Limited::new(body, limit).collect() => match collected {
+                Ok(body) => Ok(body.to_bytes()),
+                Err(error) if error.is::<LengthLimitError>() => Err(TooLarge.into()),
+                Err(error) => Err(anyhow!(error)),
+            },
+            cause = self.until_offline() => Err(anyhow!(cause)),
+        }
     }
 
     /// Sends a request whose URI has only a path and a query. During an outage this fails at once.
     pub async fn send(
         &self,
-        identity: &Arc<ClientIdentity>,
+        identity: &Identity,
         request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
         let probe_if_slow = async {
@@ -209,7 +269,7 @@ impl Upstream {
 
     async fn send_pooled(
         &self,
-        identity: &Arc<ClientIdentity>,
+        identity: &Identity,
         mut request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
         let PooledConnection { mut sender, stream_counter, target, .. } = self.connection_for(identity).await?;
@@ -226,8 +286,8 @@ impl Upstream {
     }
 
     /// Finds a connection with this identity and room for another stream, or opens one.
-    async fn connection_for(&self, identity: &Arc<ClientIdentity>) -> anyhow::Result<PooledConnection> {
-        let mut pool = self.pool.lock().await;
+    async fn connection_for(&self, identity: &Identity) -> anyhow::Result<PooledConnection> {
+        let mut pool = if identity.is_some() { &self.kubelet_pool } else { &self.pod_pool }.lock().await;
         let target = self.target.lock().clone();
         pool.connections.retain(|connection| {
             Arc::ptr_eq(&connection.target, &target)
@@ -238,11 +298,17 @@ impl Upstream {
             return Ok(connection.clone());
         }
 
-        let files = TlsFiles { chain: identity.chain.clone(), key: identity.key.clone(), ca: target.ca.read()? };
-        let io = self.connect(&target, tls::client_from_files(&files)?).await?;
+        let ca = target.ca.read()?;
+        let (tls, stream_window) = match identity.as_deref() {
+            Some(ClientIdentity { chain, key }) => {
+                (tls::client_from_files(&TlsFiles { chain: chain.clone(), key: key.clone(), ca })?, STREAM_WINDOW)
+            }
+            None => (tls::client_without_certificate(&Roots::from_pem(&ca)?), POD_STREAM_WINDOW),
+        };
+        let io = self.connect(&target, tls).await?;
         let mut builder = Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PONG_TIMEOUT);
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        builder.initial_stream_window_size(stream_window).initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
 
         // Frees the tasks of connections that have ended.

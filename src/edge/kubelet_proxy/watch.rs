@@ -7,17 +7,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::{Response, StatusCode};
-use http_body_util::BodyExt;
-use serde_json::{Map, Value, json};
 use tokio::time::timeout;
 
-use super::handler::{MAX_OBJECT_SIZE, Proxy};
+use super::event_reader::{Event, EventKind, EventReader};
+use super::handler::Proxy;
+use super::kubelet_view::KubeletView;
 use super::request_info::{RequestInfo, RequestedVersion};
 use super::response::{self, Body};
-use crate::edge::store::key::CacheKey;
 use crate::edge::store::{Store, WatchGuard};
 use crate::k8s::StatusError;
 
@@ -55,12 +54,12 @@ impl Proxy {
 
         let recorder = EventRecorder {
             store: self.store.clone(),
-            key: info.key.clone(),
-            body,
-            buffer: BytesMut::new(),
+            view: self.view.clone(),
+            info: info.clone(),
+            events: EventReader::new(body),
             _guard: guard,
         };
-        let events = stream::unfold(recorder, async |mut recorder| Some((recorder.next_events().await?, recorder)));
+        let events = stream::unfold(recorder, async |mut recorder| Some((recorder.next_event().await?, recorder)));
         let upstream = self.upstream.clone();
         let events = events.take_until(async move { upstream.until_offline().await });
         Ok(Response::from_parts(head, response::streaming_body(events)))
@@ -78,61 +77,37 @@ impl Proxy {
     }
 }
 
-fn expired_event() -> Bytes {
+/// The event that makes a client list again.
+pub fn expired_event() -> Bytes {
     let status = StatusError::new(410, "the kubelet proxy needs a new list").to_status();
-    let event = json!({"type": "ERROR", "object": status});
-    format!("{event}\n").into()
+    Event { kind: EventKind::Error, object: status }.to_line()
 }
 
 /// Passes a watch on in whole events, each of which is applied to the store before the kubelet sees it.
 struct EventRecorder {
     store: Arc<Store>,
-    key: CacheKey,
-    /// kube-apiserver's response, which has one event on each line.
-    body: Body,
-    /// The start of a line whose end has not arrived.
-    buffer: BytesMut,
+    view: Arc<KubeletView>,
+    info: RequestInfo,
+    events: EventReader,
     _guard: Option<WatchGuard>,
 }
 
 impl EventRecorder {
-    /// Returns the next one or more events, or `None` to end the watch.
-    async fn next_events(&mut self) -> Option<Bytes> {
-        let lines = self.read_lines().await?;
-        for line in lines.split(|byte| *byte == b'\n') {
-            if let Ok(event) = serde_json::from_slice(line) {
-                self.apply(event);
-            }
-        }
-        Some(lines)
-    }
+    /// Returns `None` to end the watch.
+    async fn next_event(&mut self) -> Option<Bytes> {
+        let mut line = self.events.next_line().await?;
+        let Ok(event) = serde_json::from_slice::<Event>(&line) else { return Some(line) };
 
-    /// Returns `None` if the body ends or fails, or if a line is longer than any object can be.
-    async fn read_lines(&mut self) -> Option<Bytes> {
-        loop {
-            let frame = self.body.frame().await?.ok()?;
-            let data = frame.into_data().ok()?;
-            self.buffer.extend_from_slice(&data);
-            if data.contains(&b'\n') || self.buffer.len() > MAX_OBJECT_SIZE {
-                return self.take_complete_lines();
-            }
+        if KubeletView::concerns(&self.info) {
+            let mut for_kubelet = event.clone();
+            self.view.pass_event(&self.info, &mut for_kubelet);
+            line = for_kubelet.to_line();
         }
-    }
-
-    fn take_complete_lines(&mut self) -> Option<Bytes> {
-        let last_newline = self.buffer.iter().rposition(|byte| *byte == b'\n')?;
-        let incomplete = self.buffer.split_off(last_newline + 1);
-        // The rest is copied, so that the allocation is freed with the lines and an idle watch holds no memory.
-        let lines = std::mem::replace(&mut self.buffer, incomplete[..].into());
-        Some(lines.freeze())
-    }
-
-    fn apply(&self, mut event: Map<String, Value>) {
-        let object = event.remove("object").unwrap_or_default();
-        match event.get("type").and_then(Value::as_str) {
-            Some("ADDED" | "MODIFIED") => self.store.put(&self.key, object),
-            Some("DELETED") => self.store.remove(&self.key, &object),
-            _ => {}
+        match event.kind {
+            EventKind::Added | EventKind::Modified => self.store.put(&self.info.key, event.object),
+            EventKind::Deleted => self.store.remove(&self.info.key, &event.object),
+            EventKind::Bookmark | EventKind::Error => {}
         }
+        Some(line)
     }
 }

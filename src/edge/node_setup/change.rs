@@ -9,6 +9,7 @@
 //! is finished or rolled back whatever happens to the Job.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -53,6 +54,9 @@ pub struct Change {
     pub environment: BTreeMap<String, String>,
     /// How many times a guard has started to apply this change.
     pub attempts: u32,
+    /// The name servers that the kubelet gives to pods, which the guard fills in.
+    #[serde(skip)]
+    pub name_servers: Vec<IpAddr>,
 }
 
 /// The content of `outcome.json`.
@@ -88,6 +92,7 @@ pub async fn request(Options { setup, guard_image }: Options, action: Action) ->
         install: action == Action::Install,
         environment: proxy_variables(),
         attempts: 0,
+        name_servers: Vec::new(),
     };
     match action {
         Action::Install => files::prepare_directory()?,
@@ -150,11 +155,12 @@ fn load_outcome(id: &str) -> Option<Outcome> {
 }
 
 /// The guard's side: applies the change with this ID, unless it is finished or was withdrawn.
-pub async fn run_guard(id: &str) -> anyhow::Result<()> {
+pub async fn run_guard(id: &str, name_servers: Vec<IpAddr>) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
 
     if let Some(mut change) = files::load::<Change>(CHANGE).filter(|change| change.id == id) {
         if load_outcome(id).is_none() {
+            change.name_servers = name_servers;
             attempt(&mut change).await?;
         }
         // `change.json` is not removed, because the next Job may write its own as soon as this manifest is gone.

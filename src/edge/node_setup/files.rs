@@ -16,6 +16,8 @@ use crate::disk;
 
 /// This is separate from the agent's state directory, so that the agent cannot read the cached Secrets.
 pub const DIRECTORY: &str = "/var/lib/holdfast-cache";
+/// What the kubelet proxy keeps only until the next reboot.
+pub const RUNTIME_DIR: &str = "/run/holdfast-cache";
 /// `kubeadm reset` empties this directory.
 const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
 /// What [`DIRECTORY`] is a symbolic link to, so that a reset also deletes the cached Secrets.

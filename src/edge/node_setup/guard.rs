@@ -6,16 +6,19 @@
 //! A failed installation is rolled back to the last kubelet proxy that was verified. If there is none, or that fails
 //! too, the kubelet proxy is removed and the kubelet keeps its original kubeconfig.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::cache_status::{self, HeartbeatDetector};
 use super::change::Change;
-use super::files::{self, OBJECTS_DIR, SWITCHED_SETUP, TLS_DIR, VERIFIED_SETUP};
-use super::{CacheSetup, POLL_INTERVAL, kubelet, manifests, restore};
+use super::files::{self, OBJECTS_DIR, RUNTIME_DIR, SWITCHED_SETUP, TLS_DIR, VERIFIED_SETUP};
+use super::{CacheSetup, api_clients, kubelet, manifests, restore, wait_until};
 use crate::edge::kubeconfig::Kubeconfig;
+use crate::edge::offline_api;
+use crate::net::interface;
 
 /// The longest wait during which the kubelet may be sending no heartbeats. Pods tolerate an unready node far longer.
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -89,13 +92,13 @@ async fn roll_back(change: &Change, previous: Option<CacheSetup>, error: anyhow:
     bail!("{cause}; the kubelet has its original kubeconfig")
 }
 
-/// Starts a kubelet proxy, points the kubelet at it, and verifies that a heartbeat passes through it.
+/// Starts a kubelet proxy, points the kubelet at it, and verifies that the kubelet and kube-proxy work through it.
 async fn install(setup: &CacheSetup, min_start_timeout: Duration, change: &Change) -> anyhow::Result<()> {
     let start_timeout = Duration::from_secs(setup.timeout_seconds).max(min_start_timeout);
     let step_timeout = start_timeout.min(STEP_TIMEOUT);
 
     let original = Kubeconfig::read(&setup.kubeconfig)?;
-    let pod = manifests::prepare_cache_pod(setup, &original, &change.environment)?;
+    let pod = manifests::prepare_cache_pod(setup, &original, change)?;
     files::write(&manifests::cache_path(setup), &pod.manifest.to_string())?;
 
     let has_started = wait_until(start_timeout, async || cache_status::is_running_with_id(&pod.id).await).await;
@@ -113,6 +116,8 @@ async fn install(setup: &CacheSetup, min_start_timeout: Duration, change: &Chang
 
     let has_heartbeat = wait_until(step_timeout, async || heartbeats.has_new_heartbeat().await).await;
     ensure!(has_heartbeat, "no heartbeat came through the kubelet proxy within {step_timeout:?}");
+
+    api_clients::move_to_proxy().await?;
     files::save(VERIFIED_SETUP, setup)
 }
 
@@ -163,22 +168,15 @@ async fn stays_idle() -> bool {
 async fn uninstall(setup: &CacheSetup) -> anyhow::Result<()> {
     files::remove(&files::path(VERIFIED_SETUP))?;
     files::remove(&files::path(SWITCHED_SETUP))?;
+    api_clients::move_to_api_server().await;
     files::remove(&manifests::cache_path(setup))?;
 
     // A running kubelet proxy could write objects again. If it does not stop in time, its files are removed anyway.
     wait_until(STEP_TIMEOUT, async || !cache_status::is_running().await).await;
+    if let Err(error) = interface::remove_local_address(*offline_api::ADDRESS.ip()).await {
+        eprintln!("{error:#}; the next reboot removes it");
+    }
+    files::remove_directory(Path::new(RUNTIME_DIR))?;
     files::remove_directory(&files::path(OBJECTS_DIR))?;
     files::remove_directory(&files::path(TLS_DIR))
-}
-
-/// Polls `condition`, and returns whether it became true in time.
-async fn wait_until(timeout: Duration, mut condition: impl AsyncFnMut() -> bool) -> bool {
-    let started = Instant::now();
-    while !condition().await {
-        if started.elapsed() > timeout {
-            return false;
-        }
-        sleep(POLL_INTERVAL).await;
-    }
-    true
 }

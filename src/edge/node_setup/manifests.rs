@@ -8,18 +8,23 @@
 //! into that hash.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::files::{self, OBJECTS_DIR, TLS_DIR};
+use super::change::Change;
+use super::files::{self, OBJECTS_DIR, RUNTIME_DIR, TLS_DIR};
 use super::{CacheSetup, HOST_ROOT};
 use crate::edge::kubeconfig::{Kubeconfig, Pem};
-use crate::edge::kubelet_proxy::{IN_USE_PATH, KUBECONFIG_VARIABLE, METRICS_PORT, PROXY_CREDENTIALS_FILE};
+use crate::edge::kubelet_proxy::{IN_USE_PATH, METRICS_PORT, PROXY_CREDENTIALS_FILE, variable};
 use crate::edge::store::key::short_hash;
+use crate::edge::{name_servers, offline_api, site_file};
 use crate::keys;
 use crate::net::proxy::URL_VARIABLES;
 use crate::parse::split_credentials;
+use crate::pki::{self, valid_at_any_date};
 
 /// The value of the PriorityClass `system-node-critical`.
 const NODE_CRITICAL_PRIORITY: i32 = 2_000_001_000;
@@ -93,10 +98,11 @@ pub fn guard_pod(image: &str, change_id: &str) -> Value {
 pub fn prepare_cache_pod(
     setup: &CacheSetup,
     kubeconfig: &Kubeconfig,
-    environment: &BTreeMap<String, String>,
+    change: &Change,
 ) -> anyhow::Result<CachePod> {
     files::create_directory(&files::path(TLS_DIR))?;
     files::create_directory(&files::path(OBJECTS_DIR))?;
+    files::create_directory(Path::new(keys::STATE_DIR))?;
     ensure_serving_certificate()?;
     files::write(&files::path(TLS_DIR).join("ca.crt"), &kubeconfig.ca.read()?)?;
 
@@ -106,7 +112,7 @@ pub fn prepare_cache_pod(
         renewed: setup.certificates.join("kubelet-client-current.pem"),
     };
 
-    let mut environment = environment.clone();
+    let mut environment = change.environment.clone();
     if let Some(proxy) = &kubeconfig.proxy {
         environment.insert("HTTPS_PROXY".into(), proxy.clone());
     }
@@ -116,7 +122,7 @@ pub fn prepare_cache_pod(
         None => files::remove(&proxy_credentials_path)?,
     }
 
-    Ok(cache_pod(setup, kubeconfig, &credentials, &environment))
+    Ok(cache_pod(setup, kubeconfig, &credentials, &environment, &change.name_servers))
 }
 
 /// Removes the user name and password from each proxy URL, and returns those of the URL that takes precedence.
@@ -132,15 +138,18 @@ fn take_proxy_credentials(environment: &mut BTreeMap<String, String>) -> Option<
 }
 
 fn ensure_serving_certificate() -> anyhow::Result<()> {
-    if serving_certificate_path().exists() {
+    // An earlier release made one that starts in 1975, which a kubelet rejects if its clock has been reset.
+    let existing = pki::read_file(&serving_certificate_path()).and_then(|pem| pki::certificates(&pem));
+    let start = existing.ok().and_then(|chain| Some(pki::validity(chain.first()?).ok()?.0));
+    if start == Some(Timestamp::UNIX_EPOCH) {
         return Ok(());
     }
 
-    // This certificate is valid at any date, because a node that reboots offline may have lost its clock.
-    let generated = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-    // The key is written first, so that the certificate never exists without it.
-    files::write(&files::path(TLS_DIR).join("tls.key"), &generated.signing_key.serialize_pem())?;
-    files::write(&serving_certificate_path(), &generated.cert.pem())
+    let key = rcgen::KeyPair::generate()?;
+    let certificate = valid_at_any_date(rcgen::CertificateParams::new(["127.0.0.1".to_owned()])?).self_signed(&key)?;
+    // The key is written first, so that a valid certificate never exists without it.
+    files::write(&files::path(TLS_DIR).join("tls.key"), &key.serialize_pem())?;
+    files::write(&serving_certificate_path(), &certificate.pem())
 }
 
 /// Returns the path of a PEM's file. An embedded PEM is first written to the TLS directory as `name`.
@@ -160,6 +169,7 @@ fn cache_pod(
     kubeconfig: &Kubeconfig,
     credentials: &KubeletCredentials,
     environment: &BTreeMap<String, String>,
+    name_servers: &[IpAddr],
 ) -> CachePod {
     let tls_dir = files::path(TLS_DIR);
     let objects_dir = files::path(OBJECTS_DIR);
@@ -180,8 +190,7 @@ fn cache_pod(
     let mut environment = environment.clone();
     let mut read_files = vec![&credentials.certificate, &credentials.key, &credentials.renewed];
     if setup.reads_kubeconfig() {
-        // An image of an earlier release ignores a variable, but would reject a flag.
-        environment.insert(KUBECONFIG_VARIABLE.into(), setup.kubeconfig.display().to_string());
+        environment.insert(variable::KUBECONFIG.into(), setup.kubeconfig.display().to_string());
         read_files.push(&setup.kubeconfig);
         if let Pem::File(ca) = &kubeconfig.ca {
             read_files.push(ca);
@@ -190,11 +199,21 @@ fn cache_pod(
 
     let mut read_only_dirs = directories_of(&read_files);
     read_only_dirs.insert(tls_dir);
+    if setup.serves_pods() {
+        let site_file = Path::new(keys::STATE_DIR).join(site_file::NAME);
+        environment.insert(variable::POD_API_ADDRESS.into(), offline_api::ADDRESS.to_string());
+        environment.insert(variable::OFFLINE_API.into(), setup.offline_api.to_string());
+        environment.insert(variable::SITE_FILE.into(), site_file.display().to_string());
+        environment.insert(variable::RUNTIME_DIR.into(), RUNTIME_DIR.into());
+        read_only_dirs.insert(keys::STATE_DIR.into());
+    }
+
     let same_path = |path, read_only| HostMount { host_path: path, mount_path: path, read_only };
     let mut mounts: Vec<_> = read_only_dirs.iter().map(|directory| same_path(directory.as_path(), true)).collect();
     mounts.push(same_path(objects_dir.as_path(), false));
+    mounts.extend(setup.serves_pods().then(|| same_path(Path::new(RUNTIME_DIR), false)));
 
-    let hashed_settings = json!([setup.image, arguments, environment, read_only_dirs]).to_string();
+    let hashed_settings = json!([setup.image, arguments, environment, read_only_dirs, name_servers]).to_string();
     let id = short_hash(&[hashed_settings.as_bytes()]);
     arguments.push(format!("--id={id}"));
 
@@ -218,7 +237,14 @@ fn cache_pod(
         let in_use = json!({"host": "127.0.0.1", "path": IN_USE_PATH, "port": METRICS_PORT});
         container["readinessProbe"] = json!({"httpGet": in_use, "periodSeconds": 3, "timeoutSeconds": 5});
     }
-    CachePod { manifest: static_pod("cache", container, &mounts), id }
+    if setup.serves_pods() {
+        // For the link-local address.
+        container["securityContext"]["capabilities"]["add"] = json!(["NET_ADMIN"]);
+    }
+
+    let mut manifest = static_pod("cache", container, &mounts);
+    name_servers::add_to(&mut manifest, name_servers);
+    CachePod { manifest, id }
 }
 
 /// Wraps one container in a pod that runs as root on the host's network.
@@ -227,7 +253,8 @@ fn static_pod(component: &str, mut container: Value, mounts: &[HostMount]) -> Va
     let mut volume_mounts = Vec::new();
     for (index, mount) in mounts.iter().enumerate() {
         let name = format!("host-{index}");
-        volumes.push(json!({"name": name, "hostPath": {"path": mount.host_path}}));
+        let kind = if mount.host_path == Path::new(RUNTIME_DIR) { "DirectoryOrCreate" } else { "" };
+        volumes.push(json!({"name": name, "hostPath": {"path": mount.host_path, "type": kind}}));
         volume_mounts.push(json!({"name": name, "mountPath": mount.mount_path, "readOnly": mount.read_only}));
     }
     container["volumeMounts"] = volume_mounts.into();
@@ -239,8 +266,7 @@ fn static_pod(component: &str, mut container: Value, mounts: &[HostMount]) -> Va
         "kind": "Pod",
         "metadata": {
             "name": format!("holdfast-{component}"),
-            // Holdfast's own namespace would not do, because an uninstall removes it.
-            "namespace": "kube-system",
+            "namespace": keys::KUBE_SYSTEM,
             "labels": keys::label::for_component(component),
         },
         "spec": {

@@ -14,11 +14,13 @@
 //! | `change.rs` | Passes a change from the Job to the guard, and its outcome back |
 //! | `guard.rs` | Installs or removes the kubelet proxy, and rolls back on failure |
 //! | `cache_status.rs` | Tells from the kubelet proxy's metrics whether it works |
+//! | `api_clients.rs` | Moves kube-proxy and other pods over to the kubelet proxy, and back |
 //! | `kubelet.rs` | Restarts the kubelet |
 //! | `restore.rs` | Keeps what it takes to restore the kubelet's kubeconfig, even on a full disk |
 //! | `manifests.rs` | The static pods of the guard and the kubelet proxy |
 //! | `files.rs` | The files in the kubelet proxy's directory on the node |
 
+mod api_clients;
 mod cache_status;
 pub(crate) mod change;
 mod checks;
@@ -34,11 +36,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 
 use self::change::Action;
 pub use self::checks::{MAX_CLOCK_SKEW, describe_skew};
 pub use self::settings::{CacheOptions, CacheSetup};
-use crate::edge::agent;
+use crate::edge::{agent, name_servers};
 
 /// Where the host's file system is mounted in a pod that changes the kubelet.
 pub const HOST_ROOT: &str = "/host";
@@ -87,8 +90,10 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             change::request(options, Action::Remove).await
         }
         Command::Guard { change } => {
+            // The host's own resolv.conf may not be the one that the kubelet gives to pods.
+            let name_servers = name_servers::of_this_container();
             enter_host_root()?;
-            change::run_guard(&change).await
+            change::run_guard(&change, name_servers).await
         }
     }
 }
@@ -98,4 +103,16 @@ fn enter_host_root() -> anyhow::Result<()> {
     std::os::unix::fs::chroot(HOST_ROOT)
         .and_then(|()| std::env::set_current_dir("/"))
         .with_context(|| format!("cannot enter the host's file system at {HOST_ROOT}"))
+}
+
+/// Polls `condition`, and returns whether it became true in time.
+async fn wait_until(timeout: Duration, mut condition: impl AsyncFnMut() -> bool) -> bool {
+    let started = Instant::now();
+    while !condition().await {
+        if started.elapsed() > timeout {
+            return false;
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    true
 }

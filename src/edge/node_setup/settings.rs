@@ -9,14 +9,16 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use serde::{Deserialize, Serialize};
 
+use crate::edge::offline_api::Accounts;
 use crate::parse;
 
 /// The version of the manifest and the files that node setup writes. Raising it makes the next `convert` install the
 /// kubelet proxy again, even if no setting has changed.
 ///
 /// Layout 1 keeps the HTTP proxy's password out of the manifest, and can restore the kubeconfig on a full disk. With
-/// layout 2 the proxy follows changes to the kubeconfig, and its files are where `kubeadm reset` deletes them.
-const LAYOUT: u32 = 2;
+/// layout 2 the proxy follows changes to the kubeconfig, and its files are where `kubeadm reset` deletes them. With
+/// layout 3 it also serves pods and talks to its neighbours.
+const LAYOUT: u32 = 3;
 
 /// The kubelet proxy's settings on one node. They are stored on the node and in its conversion record, so the fields
 /// must stay.
@@ -36,6 +38,9 @@ pub struct CacheSetup {
     pub timeout_seconds: u64,
     /// The most disk space for cached objects, in MiB.
     pub max_size: u16,
+    /// Further service accounts whose pods read the API through the kubelet proxy.
+    #[serde(default, skip_serializing_if = "Accounts::is_empty")]
+    pub offline_api: Accounts,
     /// The [`LAYOUT`] with which it was installed. Installations from before the first have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layout: Option<u32>,
@@ -47,6 +52,10 @@ impl CacheSetup {
         self.layout >= Some(2)
     }
 
+    pub fn serves_pods(&self) -> bool {
+        self.layout >= Some(3)
+    }
+
     fn kubeadm_defaults(image: &str) -> Self {
         Self {
             image: image.into(),
@@ -56,6 +65,7 @@ impl CacheSetup {
             restart: "systemctl restart kubelet".into(),
             timeout_seconds: 180,
             max_size: 128,
+            offline_api: Accounts::default(),
             layout: Some(LAYOUT),
         }
     }
@@ -65,10 +75,13 @@ impl CacheSetup {
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Offline reboot (later runs on the same nodes keep these settings)")]
 pub struct CacheOptions {
-    /// Let the edge nodes start their pods after a reboot while offline; this stores their Secrets on their disks
+    /// Let the edge nodes start their pods and Services after a reboot while offline; this stores their Secrets on their disks
     #[arg(long, value_name = "BOOL", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     offline_reboot: Option<bool>,
+    /// Further service accounts whose pods read the API through the kubelet proxy; '' for none
+    #[arg(long, value_name = "NAMESPACE/SERVICEACCOUNT,...", value_parser = Accounts::parse)]
+    offline_api: Option<Accounts>,
     /// The kubelet proxy's image, for this run only [default: the installed image]
     #[arg(long, value_name = "REF")]
     cache_image: Option<String>,
@@ -97,6 +110,11 @@ impl CacheOptions {
         self.offline_reboot.unwrap_or(previous.is_some())
     }
 
+    /// Whether `--offline-api` was given for a node that will have no kubelet proxy to use it.
+    pub fn has_unused_accounts(&self, previous: Option<&CacheSetup>) -> bool {
+        self.offline_api.as_ref().is_some_and(|accounts| !accounts.is_empty()) && !self.wants_cache(previous)
+    }
+
     /// Applies the flags to a node's `previous` settings. Returns `None` if the node should have no kubelet proxy.
     pub fn setup(&self, previous: Option<&CacheSetup>, installed_image: &str) -> Option<CacheSetup> {
         if !self.wants_cache(previous) {
@@ -115,6 +133,7 @@ impl CacheOptions {
             restart: flags.kubelet_restart_command.unwrap_or(base.restart),
             timeout_seconds: flags.cache_timeout.map_or(base.timeout_seconds, |timeout| timeout.as_secs()),
             max_size: flags.cache_size.unwrap_or(base.max_size),
+            offline_api: flags.offline_api.unwrap_or(base.offline_api),
             layout: Some(LAYOUT),
         })
     }

@@ -56,7 +56,12 @@ pub static RESOURCES: [Resource; 11] = [
 pub static TOKENS: Resource =
     Resource::new("tokens", "authentication.k8s.io/v1", "TokenRequest", Retention::WhileReferenced);
 
-/// Identifies the objects that one request of the kubelet selects. It is also the name of their directory.
+/// What pods have read through the kubelet proxy, of whichever kind. The first is for kube-proxy and its like, and the
+/// second for pods that have only the label. The pods' API removes these itself.
+pub static SYSTEM_READS: Resource = Resource::new("systemreads", "", "", Retention::UntilDeleted);
+pub static POD_READS: Resource = Resource::new("podreads", "", "", Retention::UntilDeleted);
+
+/// Identifies the objects that one request selects. It is also the name of their directory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheKey(pub String);
 
@@ -87,7 +92,7 @@ impl CacheKey {
 
     /// `None` for the name of a directory that this version of Holdfast does not know.
     pub fn resource(&self) -> Option<&'static Resource> {
-        RESOURCES.iter().chain([&TOKENS]).find(|resource| resource.plural == self.plural())
+        RESOURCES.iter().chain([&TOKENS, &SYSTEM_READS, &POD_READS]).find(|resource| resource.plural == self.plural())
     }
 }
 

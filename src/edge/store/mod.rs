@@ -45,7 +45,7 @@ use tokio::sync::Notify;
 use tracing::warn;
 
 use self::entry::Entry;
-use self::key::{CacheKey, NODES, PODS, SERVICES};
+use self::key::{CacheKey, NODES, POD_READS, PODS, SERVICES, SYSTEM_READS};
 use self::metrics::FAULTS;
 
 /// The least disk space that a file uses.
@@ -74,10 +74,22 @@ pub enum Origin {
 #[derive(Clone, Default)]
 pub struct WatchGuard(Arc<()>);
 
-/// When the kubelet last used a collection.
+/// When a collection was last used, and how much disk space it takes.
 pub struct Usage {
     pub key: CacheKey,
     pub last_used: Instant,
+    pub size: usize,
+}
+
+/// Why the disk lacks something that kube-apiserver has sent.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Gap {
+    #[error("the cache cannot be written to the disk")]
+    WriteFailed,
+    #[error("some objects do not fit in --cache-size")]
+    Full,
+    #[error("a stored object is damaged")]
+    Damaged,
 }
 
 #[derive(Default)]
@@ -89,6 +101,7 @@ struct Index {
     size: usize,
     /// The size limit has been logged, and no object has been removed since.
     has_reported_full: bool,
+    has_failed_flush: bool,
 }
 
 impl Index {
@@ -204,19 +217,41 @@ impl Store {
 
     /// Registers a watch. Returns `None` if the collection may have missed changes, so that it must be listed first.
     pub fn start_watch(&self, key: &CacheKey) -> Option<WatchGuard> {
-        let index = self.index.lock();
-        let collection = index.collections.get(key)?;
-
         // Only a list sends an object again that has not changed.
-        let has_room_again = collection.smallest_rejected.is_some_and(|size| index.size + size <= self.size_limit(key));
-        if has_room_again { None } else { collection.watch_guard.clone() }
+        if self.has_room_again(key) { None } else { self.index.lock().collections.get(key)?.watch_guard.clone() }
+    }
+
+    /// Whether an object of this collection that did not fit would do so now.
+    pub fn has_room_again(&self, key: &CacheKey) -> bool {
+        let index = self.index.lock();
+        let smallest_rejected = index.collections.get(key).and_then(|collection| collection.smallest_rejected);
+        smallest_rejected.is_some_and(|size| index.size + size <= self.size_limit(key))
+    }
+
+    /// In bytes.
+    pub fn max_size(&self) -> usize {
+        self.max_size
+    }
+
+    /// Returns `None` if the disk has everything, or is about to.
+    pub fn gap(&self) -> Option<Gap> {
+        let index = self.index.lock();
+        let mut records = index.collections.values().flat_map(|collection| collection.objects.values());
+
+        if index.has_failed_flush {
+            Some(Gap::WriteFailed)
+        } else if index.collections.values().any(|collection| collection.smallest_rejected.is_some()) {
+            Some(Gap::Full)
+        } else {
+            records.any(|record| record.fingerprint.is_none()).then_some(Gap::Damaged)
+        }
     }
 
     /// Lists every collection with the time of its last use.
     pub fn usage(&self) -> Vec<Usage> {
         let index = self.index.lock();
         let collections = index.collections.iter();
-        collections.map(|(key, collection)| Usage { key: key.clone(), last_used: collection.last_used() }).collect()
+        collections.map(|(key, collection)| Usage { key: key.clone(), last_used: collection.last_used(), size: collection.size() }).collect()
     }
 
     fn insert_entry(&self, index: &mut Index, key: &CacheKey, entry: Entry) {
@@ -256,7 +291,10 @@ impl Store {
         match key.plural() {
             PODS | NODES => self.max_size,
             // A cluster can have any number of Services, and they must leave room for this node's pods.
-            SERVICES => self.max_size / 2,
+            SERVICES => self.max_size / 4 * 3,
+            plural if plural == SYSTEM_READS.plural => self.max_size / 4 * 3,
+            // Anyone who may create a pod can add to these.
+            plural if plural == POD_READS.plural => self.max_size / 2,
             // The rest leave room for the status of pods to grow, so that a full store does not lose a running pod.
             _ => self.max_size - self.max_size / 16,
         }

@@ -8,6 +8,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde_json::Value;
 use tracing::warn;
 
 use super::entry::{self, Entry};
@@ -114,6 +115,13 @@ impl Store {
         Some(CachedObjects { objects, is_complete })
     }
 
+    /// Every object that can be read in the collections whose keys pass `filter`. This blocks.
+    pub fn objects_of(&self, filter: impl Fn(&CacheKey) -> bool) -> impl Iterator<Item = Value> {
+        let keys: Vec<_> = self.index.lock().collections.keys().filter(|key| filter(key)).cloned().collect();
+        let objects = keys.into_iter().filter_map(|key| self.read(&key)).flat_map(|cached| cached.objects);
+        objects.filter_map(|json| serde_json::from_slice(&json).ok())
+    }
+
     /// Copies a collection's records, so that the index is not locked during file operations.
     fn records(&self, key: &CacheKey) -> Option<BTreeMap<String, ObjectRecord>> {
         Some(self.index.lock().collections.get(key)?.objects.clone())
@@ -150,6 +158,7 @@ impl Store {
             }
         }
 
+        self.index.lock().has_failed_flush = result.is_err();
         self.update_gauges();
         result
     }

@@ -6,6 +6,7 @@
 //! fresh data reads from the API server instead.
 
 mod pod_index;
+mod site_index;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 use self::pod_index::PodIndex;
+use self::site_index::SiteIndex;
+use super::site::Site;
 use super::node_record::{self, NodeRecord, NodeRecords};
 use super::notifier::KeyedNotifier;
 use super::{NodeInfo, NodeName, NodeRole, PodInfo, ResourceVersion, Uid, Update, watch_all};
@@ -31,6 +34,8 @@ const POD_PAGE_SIZE: u32 = 200;
 #[derive(Default)]
 pub struct InformerCache {
     nodes: RwLock<HashMap<NodeName, Arc<NodeInfo>>>,
+    /// Locked only while `nodes` is.
+    sites: RwLock<SiteIndex>,
     node_records: watch::Sender<NodeRecords>,
     daemon_sets: RwLock<HashMap<Uid, Arc<DaemonSet>>>,
     pods: RwLock<PodIndex>,
@@ -42,6 +47,8 @@ pub struct InformerCache {
     /// Fires for a node when it changes, when a pod on it changes, or when the annotations of such a pod's DaemonSet
     /// change.
     pub node_changed: KeyedNotifier<NodeName>,
+    /// Fires for a node when its site, or a member of that site, changes.
+    pub site_changed: KeyedNotifier<NodeName>,
     /// Fires for a DaemonSet when it changes, when one of its pods changes, or when a pull pod for one of them changes.
     pub daemon_set_changed: KeyedNotifier<Uid>,
 }
@@ -81,6 +88,12 @@ impl InformerCache {
     /// All nodes, in no particular order.
     pub fn nodes(&self) -> Vec<Arc<NodeInfo>> {
         self.nodes.read().values().cloned().collect()
+    }
+
+    /// Returns `None` for a node that does not exist.
+    pub fn site_of(&self, name: &NodeName) -> Option<Site> {
+        let nodes = self.nodes.read();
+        Some(self.sites.read().site_of(nodes.get(name)?))
     }
 
     /// Every node record, in no particular order.
@@ -205,6 +218,8 @@ impl InformerCache {
         match update {
             Update::Listed(listed) => {
                 *nodes = listed.into_iter().map(|node| (node.name.clone(), Arc::new(node))).collect();
+                *self.sites.write() = SiteIndex::of(nodes.values().map(Arc::as_ref));
+                self.site_changed.notify_all();
                 self.node_changed.notify_all();
             }
             Update::Applied(node) => {
@@ -213,15 +228,22 @@ impl InformerCache {
                 if is_unchanged {
                     return;
                 }
+                self.update_site(nodes.get(&node.name).map(Arc::as_ref), Some(&node));
                 self.node_changed.notify(&node.name);
                 nodes.insert(node.name.clone(), Arc::new(node));
             }
             Update::Deleted(node) => {
                 self.node_changed.notify(&node.name);
-                nodes.remove(&node.name);
+                self.update_site(nodes.remove(&node.name).as_deref(), None);
             }
         }
         self.nodes_changed.send_replace(());
+    }
+
+    fn update_site(&self, old: Option<&NodeInfo>, new: Option<&NodeInfo>) {
+        for member in self.sites.write().update(old, new) {
+            self.site_changed.notify(&member);
+        }
     }
 
     fn update_daemon_sets(&self, update: Update<Arc<DaemonSet>>) {

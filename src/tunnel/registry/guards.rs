@@ -48,6 +48,7 @@ impl SessionRegistry {
             agent_version,
             inhibited_since: None,
             disk_error: None,
+            cache: None,
             opener,
             superseded: superseded.clone(),
         };

@@ -30,11 +30,16 @@ use crate::net::connect::sanitize_header_text;
 use crate::net::relay;
 use crate::tunnel::transport::Stream;
 use crate::tunnel::transport::http2::{Opener, StreamRejected};
-use crate::tunnel::transport::wire::{SessionDetail, SessionEvent, path};
+use crate::tunnel::transport::wire::{CacheState, SessionDetail, SessionEvent, path};
 
 /// A subscriber that falls more than this many events behind loses its stream, and starts again from the whole table.
 const MAX_EVENT_BACKLOG: usize = 4096;
-const MAX_DISK_ERROR_LENGTH: usize = 200;
+const MAX_REPORT_LENGTH: usize = 200;
+
+/// The text comes from an untrusted node, and ends up on a terminal.
+fn sanitize_report(text: &str) -> String {
+    sanitize_header_text(&format!("{text:.MAX_REPORT_LENGTH$}"))
+}
 
 static SESSIONS: LazyLock<IntGauge> = LazyLock::new(|| {
     register_int_gauge!("holdfast_tunnel_sessions", "Agents connected to this replica.").expect("unique metric")
@@ -83,6 +88,7 @@ struct LocalSession {
     agent_version: String,
     inhibited_since: Option<Timestamp>,
     disk_error: Option<String>,
+    cache: Option<CacheState>,
     opener: Opener,
     /// Cancelled when the node has a newer session.
     superseded: CancellationToken,
@@ -215,8 +221,14 @@ impl SessionRegistry {
     /// Records what the node's agent reports that it cannot write, for the `Session` resource.
     pub fn note_disk_error(&self, node: &NodeName, error: Option<&str>) {
         if let Some(session) = self.state.lock().local_sessions.get_mut(node) {
-            // The text comes from an untrusted node, and ends up on a terminal.
-            session.disk_error = error.map(|error| sanitize_header_text(&format!("{error:.MAX_DISK_ERROR_LENGTH$}")));
+            session.disk_error = error.map(sanitize_report);
+        }
+    }
+
+    /// Records what the node's agent reports about its kubelet proxy, for the `Session` resource.
+    pub fn note_cache(&self, node: &NodeName, state: Option<CacheState>) {
+        if let Some(session) = self.state.lock().local_sessions.get_mut(node) {
+            session.cache = state.map(|state| CacheState { missing: state.missing.as_deref().map(sanitize_report), ..state });
         }
     }
 
@@ -235,6 +247,7 @@ impl SessionRegistry {
             version: session.agent_version.clone(),
             inhibited_since: session.inhibited_since,
             disk_error: session.disk_error.clone(),
+            cache: session.cache.clone(),
             round_trip_micros: session.opener.round_trip().map(|time| time.as_micros() as u64),
         });
         details.collect()

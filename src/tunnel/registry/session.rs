@@ -50,11 +50,23 @@ pub struct SessionStatus {
     /// What the agent or the kubelet proxy is failing to write to the node's disk. Unset if their writes work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_error: Option<String>,
+    /// The node's site, from its label holdfast.dev/site.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub site: String,
+    /// Whether the kubelet proxy has stored all that an offline reboot needs. Unset if no kubelet proxy reports.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_complete: Option<bool>,
+    /// Why the cache is not complete.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_missing: Option<String>,
+    /// When the kubelet's client certificate expires, as the kubelet proxy reports it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubelet_certificate_expires_at: Option<Time>,
 }
 
 impl Session {
     /// The headings for [`Session::cells`].
-    pub const COLUMNS: [&str; 6] = ["Name", "Connected", "Replica", "Since", "Round Trip", "Agent"];
+    pub const COLUMNS: [&str; 8] = ["Name", "Connected", "Replica", "Since", "Round Trip", "Agent", "Site", "Cache"];
 
     /// Lists a Session for each edge node, and for any other node that has a connected agent, sorted by name.
     pub async fn all(registry: &SessionRegistry, cache: &InformerCache) -> Vec<Self> {
@@ -67,6 +79,10 @@ impl Session {
             }
         }
         sessions.extend(details.into_values().map(Self::from_detail));
+        for session in &mut sessions {
+            let node = cache.node(&session.metadata.name.as_deref().unwrap_or_default().into());
+            session.status.site = node.and_then(|node| node.site()).unwrap_or_default();
+        }
 
         sessions.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
         sessions
@@ -79,7 +95,7 @@ impl Session {
     }
 
     /// Formats the session as a table row, with a dash for each missing value.
-    pub fn cells(&self) -> [String; 6] {
+    pub fn cells(&self) -> [String; 8] {
         let status = &self.status;
         let name = self.metadata.name.clone().unwrap_or_default();
         let connected = if status.connected { "yes" } else { "no" };
@@ -87,8 +103,10 @@ impl Session {
         let round_trip =
             status.round_trip_micros.map(|micros| format!("{:.1}ms", micros as f64 / 1e3)).unwrap_or_default();
 
-        let cells = [name, connected.into(), status.replica.clone(), since, round_trip, status.agent_version.clone()];
-        cells.map(|cell| if cell.is_empty() { "-".into() } else { cell })
+        let cache = status.cache_complete.map_or("", |is_complete| if is_complete { "complete" } else { "incomplete" });
+
+        let cells = [&name, connected, &status.replica, &since, &round_trip, &status.agent_version, &status.site, cache];
+        cells.map(|cell| if cell.is_empty() { "-" } else { cell }.to_owned())
     }
 
     fn new(node: &NodeName, status: SessionStatus) -> Self {
@@ -109,6 +127,10 @@ impl Session {
             agent_version: detail.version,
             inhibited_since: detail.inhibited_since.map(Time),
             disk_error: detail.disk_error,
+            site: String::new(),
+            cache_complete: detail.cache.as_ref().map(|cache| cache.missing.is_none()),
+            kubelet_certificate_expires_at: detail.cache.as_ref().and_then(|cache| cache.certificate_expires).map(Time),
+            cache_missing: detail.cache.and_then(|cache| cache.missing),
         };
         Self::new(&detail.node, status)
     }

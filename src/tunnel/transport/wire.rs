@@ -101,6 +101,19 @@ pub struct SessionDetail {
     /// What the agent reports that it cannot write to the node's disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_error: Option<String>,
+    /// What the agent reports about the node's kubelet proxy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheState>,
+}
+
+/// What decides whether a node's kubelet proxy is ready for an outage.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CacheState {
+    /// What would be missing after an offline reboot, or `None` if the cache is complete.
+    pub missing: Option<String>,
+    /// When the kubelet's client certificate expires.
+    pub certificate_expires: Option<Timestamp>,
 }
 
 /// Writes one message and flushes it.

@@ -21,6 +21,7 @@ mod scrape;
 mod server;
 mod service;
 mod shell;
+pub mod shop;
 pub mod simulated;
 pub mod sockets;
 mod test_env;

@@ -2,3 +2,4 @@
 
 mod gateway;
 mod offline_reboot;
+mod site;

@@ -1,0 +1,141 @@
+//! Learns from the objects that the kubelet reads, and changes the few that it must see differently from the cluster.
+//!
+//! The store keeps the objects as the cluster has them. The changes are made on the way to the kubelet, and are the same
+//! online and offline, so that the return of the link restarts no container.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::event_reader::{Event, EventKind};
+use super::pod_api::Tokens;
+use super::request_info::{RequestInfo, Verb};
+use super::site::SiteState;
+use super::site::local_pods::LocalPod;
+use crate::edge::name_servers;
+use crate::edge::offline_api::{self, Accounts, ROOT_CA_CONFIG_MAP};
+use crate::edge::store::Store;
+use crate::edge::store::key::{PODS, TOKENS};
+use crate::keys;
+
+/// A list whose items are left unparsed, so that only one at a time is expanded in memory.
+#[derive(Deserialize)]
+pub struct RawList<'a> {
+    #[serde(borrow)]
+    items: Vec<&'a RawValue>,
+}
+
+impl RawList<'_> {
+    /// An item that cannot be parsed is skipped.
+    pub fn objects(&self) -> impl Iterator<Item = Value> {
+        self.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok())
+    }
+}
+
+/// Where pods reach the proxy, and the CA with which they verify it.
+pub struct PodEndpoint {
+    pub address: SocketAddr,
+    pub ca: String,
+}
+
+pub struct KubeletView {
+    pub accounts: Accounts,
+    /// `None` if the proxy does not serve pods, which then go on calling kube-apiserver.
+    pub pod_endpoint: Option<PodEndpoint>,
+    pub name_servers: Vec<IpAddr>,
+    pub site: Arc<SiteState>,
+    pub tokens: Arc<Tokens>,
+}
+
+impl KubeletView {
+    /// Learns what an earlier process has stored. A kubelet that is already running would not read it again. This blocks.
+    pub fn restore(&self, store: &Store) {
+        let pods = store.objects_of(|key| key.plural() == PODS).map(|pod| LocalPod::read(&pod, &self.accounts));
+        self.site.update_pods(|known| known.restore(pods));
+
+        for token_request in store.objects_of(|key| key.plural() == TOKENS.plural) {
+            self.tokens.note_issued(&token_request);
+        }
+    }
+
+    /// Whether the responses to this request must go through [`Self::pass_body`] or [`Self::pass_event`].
+    pub fn concerns(info: &RequestInfo) -> bool {
+        let plural = info.resource.plural;
+        plural == PODS || plural == TOKENS.plural || (plural == "configmaps" && info.name == ROOT_CA_CONFIG_MAP)
+    }
+
+    /// Takes the body of a successful get, list or TokenRequest, and returns what the kubelet should receive.
+    pub fn pass_body(&self, info: &RequestInfo, body: Bytes) -> serde_json::Result<Bytes> {
+        if !Self::concerns(info) {
+            return Ok(body);
+        }
+        if info.verb == Verb::List {
+            return self.pass_list(info, &body);
+        }
+
+        let mut object = serde_json::from_slice(&body)?;
+        if info.verb == Verb::CreateToken {
+            self.tokens.note_issued(&object);
+            return Ok(body);
+        }
+        self.rewrite(info, &mut object);
+        Ok(object.to_string().into())
+    }
+
+    fn pass_list(&self, info: &RequestInfo, body: &[u8]) -> serde_json::Result<Bytes> {
+        let is_pods = info.resource.plural == PODS;
+        let (mut items, mut pods) = (Vec::new(), Vec::new());
+        for item in serde_json::from_slice::<RawList>(body)?.items {
+            // The kubelet would stop a pod that is left out.
+            let Ok(mut object) = serde_json::from_str(item.get()) else {
+                items.push(item.to_owned());
+                continue;
+            };
+            pods.extend(is_pods.then(|| LocalPod::read(&object, &self.accounts)));
+            self.rewrite(info, &mut object);
+            items.push(to_raw_value(&object)?);
+        }
+        if is_pods {
+            self.site.update_pods(|known| known.replace(pods));
+        }
+
+        let items = to_raw_value(&items)?;
+        let mut list: BTreeMap<String, &RawValue> = serde_json::from_slice(body)?;
+        list.insert("items".into(), &items);
+        Ok(serde_json::to_vec(&list)?.into())
+    }
+
+    pub fn pass_event(&self, info: &RequestInfo, event: &mut Event) {
+        if matches!(event.kind, EventKind::Bookmark | EventKind::Error) {
+            return;
+        }
+        if info.resource.plural == PODS {
+            let pod = LocalPod::read(&event.object, &self.accounts);
+            let is_deleted = event.kind == EventKind::Deleted;
+            self.site.update_pods(|known| if is_deleted { known.remove(&pod.uid) } else { known.put(pod) });
+        }
+        self.rewrite(info, &mut event.object);
+    }
+
+    fn rewrite(&self, info: &RequestInfo, object: &mut Value) {
+        let Some(endpoint) = &self.pod_endpoint else { return };
+        if info.resource.plural != PODS {
+            if let Some(Value::String(bundle)) = object.pointer_mut("/data/ca.crt") {
+                *bundle = format!("{}\n{}", bundle.trim_end(), endpoint.ca);
+            }
+            return;
+        }
+
+        if self.accounts.select(object).is_some() {
+            offline_api::redirect(object, endpoint.address);
+        }
+        if offline_api::is_node_dns(object) || offline_api::is_component(object, keys::NAMESPACE, "agent") {
+            name_servers::add_to(object, &self.name_servers);
+        }
+    }
+}

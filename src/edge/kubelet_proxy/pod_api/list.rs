@@ -1,0 +1,175 @@
+//! Answers a list from a collection, which is first filled from kube-apiserver or else from the store.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream;
+use http::{Response, StatusCode};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::collection::{Collection, ListType};
+use super::handler::{Answer, Call, get_as, is_temporary_failure};
+use super::request::{Page, Target};
+use super::tokens::Caller;
+use super::{PodApi, quota};
+use crate::disk;
+use crate::edge::kubelet_proxy::handler::sanitized;
+use crate::edge::kubelet_proxy::kubelet_view::RawList;
+use crate::edge::kubelet_proxy::response::{self, Body};
+use crate::edge::kubelet_proxy::upstream::TooLarge;
+
+/// What came of asking kube-apiserver for a list.
+pub enum Fetched {
+    Stored(Arc<Collection>),
+    Rejected(Response<Bytes>),
+    /// It is not a list that can be watched, or it is larger than the account may keep.
+    NotKept,
+}
+
+/// A collection to answer from, or else the answer.
+pub enum Opened {
+    Fresh(Arc<Collection>),
+    Stale(Arc<Collection>),
+    Failed(Answer),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListHead {
+    api_version: String,
+    kind: String,
+    metadata: ListMetadata,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListMetadata {
+    resource_version: String,
+}
+
+impl PodApi {
+    pub(super) async fn list(&self, call: &Call<'_>, target: &Target, page: &Page) -> anyhow::Result<Answer> {
+        if let Some((version, _)) = &page.after {
+            let collection = self.in_memory(call.caller, target);
+            return Ok(Answer::Cloud(match collection.filter(|found| found.contents().journal.can_continue_from(*version)) {
+                Some(collection) => respond(&collection, page),
+                None => response::error(StatusCode::GONE, "the continue token has expired; list again from the start"),
+            }));
+        }
+
+        Ok(match self.open(call, target, page.may_be_stale).await? {
+            Opened::Fresh(collection) => Answer::Cloud(respond(&collection, page)),
+            Opened::Stale(collection) => Answer::Disk(respond(&collection, page)),
+            Opened::Failed(answer) => answer,
+        })
+    }
+
+    /// Lists with the caller's token, which also has kube-apiserver authorize the caller whenever it can be reached.
+    pub(super) async fn open(&self, call: &Call<'_>, target: &Target, may_be_stale: bool) -> anyhow::Result<Opened> {
+        let _buffer = call.limits.buffers.acquire().await?;
+        let to_answer = |response: Response<Bytes>| Opened::Failed(Answer::Cloud(response.map(response::full_body)));
+
+        let failure = match self.fetch_list(call.caller, call.token, target, may_be_stale).await {
+            Ok(Fetched::Stored(collection)) => return Ok(Opened::Fresh(collection)),
+            Ok(Fetched::NotKept) => return Ok(Opened::Failed(Answer::Forward)),
+            Ok(Fetched::Rejected(response)) if !is_temporary_failure(response.status()) => return Ok(to_answer(response)),
+            Ok(Fetched::Rejected(response)) => Ok(to_answer(response)),
+            Err(error) => Err(error),
+        };
+        self.last_known(call.caller, target).await.map_or(failure, |collection| Ok(Opened::Stale(collection)))
+    }
+
+    /// The whole list is fetched at once, because it is stored completely or not at all.
+    pub(super) async fn fetch_list(
+        &self,
+        caller: &Caller,
+        token: &str,
+        target: &Target,
+        may_be_stale: bool,
+    ) -> anyhow::Result<Fetched> {
+        let key = quota::key_for(caller, target);
+        let parameters: &[_] = if may_be_stale { &[("resourceVersion", "0")] } else { &[] };
+        let request = get_as(token, &target.with_parameters(parameters), &target.accept)?;
+        let (head, body) = sanitized(self.upstream.send_promptly(&None, request).await?).into_parts();
+
+        let body = match self.upstream.read_body(body, self.memory_left(caller, &key)).await {
+            Err(error) if error.is::<TooLarge>() => {
+                self.forget(&key);
+                return Ok(Fetched::NotKept);
+            }
+            body => body?,
+        };
+        if !head.status.is_success() {
+            if matches!(head.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
+                self.forget(&key);
+            }
+            return Ok(Fetched::Rejected(Response::from_parts(head, body)));
+        }
+
+        let (Ok(head), Ok(list)) = (serde_json::from_slice::<ListHead>(&body), serde_json::from_slice::<RawList>(&body))
+        else {
+            return Ok(Fetched::NotKept);
+        };
+        // Only the items of a custom resource name their kind, which need not be the start of the list's.
+        let first_kind = list.objects().next().and_then(|first| Some(first["kind"].as_str()?.to_owned()));
+        let item_kind = first_kind.unwrap_or_else(|| head.kind.trim_end_matches("List").into());
+        let list_type = ListType { api_version: head.api_version, list_kind: head.kind, item_kind };
+
+        let collection = self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
+        collection.replace(list_type, head.metadata.resource_version, list.objects());
+        self.collections.lock().insert(key.clone(), collection.clone());
+        self.enforce_disk_quota(&key);
+        Ok(Fetched::Stored(collection))
+    }
+
+    pub(super) fn in_memory(&self, caller: &Caller, target: &Target) -> Option<Arc<Collection>> {
+        let collection = self.collections.lock().get(&quota::key_for(caller, target))?.clone();
+        *collection.last_used.lock() = Instant::now();
+        let is_usable = collection.contents().failure.is_none();
+        is_usable.then_some(collection)
+    }
+
+    async fn last_known(&self, caller: &Caller, target: &Target) -> Option<Arc<Collection>> {
+        if let Some(collection) = self.in_memory(caller, target) {
+            collection.refresh();
+            return Some(collection);
+        }
+
+        let collection = Arc::new(Collection::new(self, caller, target));
+        let (store, key) = (self.store.clone(), collection.key.clone());
+        let stored = disk::run_blocking(move || Ok(store.read(&key))).await.ok()??;
+
+        // Another request may have been quicker.
+        self.in_memory(caller, target).or_else(|| {
+            collection.restore(&stored.objects).then_some(())?;
+            self.collections.lock().insert(collection.key.clone(), collection.clone());
+            Some(collection)
+        })
+    }
+}
+
+/// A later page has the objects as they are now, but the version of the first. A watch from that version then repeats
+/// whatever has changed in between.
+fn respond(collection: &Collection, page: &Page) -> Response<Body> {
+    let contents = collection.contents();
+    let (version, after) = page.after.clone().unwrap_or((contents.journal.latest(), String::new()));
+
+    let mut remaining = contents.journal.objects_after(&after);
+    let objects: Vec<_> = remaining.by_ref().take(page.limit.unwrap_or(usize::MAX)).collect();
+    let mut metadata = json!({"resourceVersion": version.to_string()});
+    if let (Some(_), Some((last_name, _))) = (remaining.next(), objects.last()) {
+        metadata["continue"] = Page::continue_token(version, last_name).into();
+    }
+
+    let ListType { api_version, list_kind, .. } = &contents.list_type;
+    let (api_version, kind) = (json!(api_version), json!(list_kind));
+    let mut chunks = vec![Bytes::from(format!(r#"{{"apiVersion":{api_version},"kind":{kind},"metadata":{metadata},"items":["#))];
+    for (index, (_, json)) in objects.into_iter().enumerate() {
+        chunks.extend((index > 0).then(|| Bytes::from_static(b",")));
+        chunks.push(json.clone());
+    }
+    chunks.push(Bytes::from_static(b"]}"));
+    response::json(StatusCode::OK, response::streaming_body(response::coalesce(stream::iter(chunks))))
+}

@@ -1,0 +1,214 @@
+//! This node's pods, and their true addresses and readiness. This module does no I/O.
+//!
+//! The pods come from the kubelet's list and watch. Their states do not, because the cluster's copy is out of date after
+//! a reboot and during an outage. They come from the kubelet's own status writes.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::endpoints::DnsPod;
+use super::pod_state::{PodState, PodStates};
+use crate::edge::offline_api::{self, Accounts, Tier};
+use crate::k8s::Uid;
+
+#[derive(Clone)]
+pub struct LocalPod {
+    pub uid: Uid,
+    pub namespace: String,
+    pub name: String,
+    /// Its service account, as `NAMESPACE/NAME`.
+    pub account: String,
+    /// Set if it reads the API through the proxy.
+    pub tier: Option<Tier>,
+    /// Whether a restart of its containers does no harm.
+    pub may_restart: bool,
+    pub is_kube_proxy: bool,
+    /// Its ports in the form of an EndpointSlice, if it is this node's DNS server and is not terminating.
+    dns_ports: Option<Vec<Value>>,
+    /// Its state according to the cluster.
+    listed_state: PodState,
+}
+
+impl LocalPod {
+    pub fn read(pod: &Value, accounts: &Accounts) -> Self {
+        let metadata = &pod["metadata"];
+        let text = |field: &str| metadata[field].as_str().unwrap_or_default();
+        let account = offline_api::account_of(pod);
+
+        let is_node_dns = offline_api::is_node_dns(pod);
+        // The replicas of the cluster's own CoreDNS could all restart at once.
+        let is_cluster_dns = account == offline_api::COREDNS && !is_node_dns;
+        Self {
+            uid: text("uid").into(),
+            namespace: text("namespace").into(),
+            name: text("name").into(),
+            account,
+            tier: accounts.select(pod),
+            may_restart: pod["spec"]["restartPolicy"] == "Always" && !is_cluster_dns,
+            is_kube_proxy: offline_api::is_kube_proxy(pod),
+            dns_ports: (is_node_dns && metadata["deletionTimestamp"].is_null()).then(|| named_ports(pod)),
+            listed_state: PodState::of(&pod["status"]),
+        }
+    }
+}
+
+fn named_ports(pod: &Value) -> Vec<Value> {
+    let ports = pod["spec"]["containers"][0]["ports"].as_array().into_iter().flatten();
+    ports.map(|port| json!({"name": port["name"], "port": port["containerPort"], "protocol": port["protocol"]})).collect()
+}
+
+/// Where the kubelet got the status against which it computes its next patch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReadFrom {
+    ApiServer,
+    /// The proxy answered with an empty status, so the patch has the whole status.
+    Proxy,
+}
+
+pub struct LocalPods {
+    pods: BTreeMap<Uid, LocalPod>,
+    is_listed: bool,
+    /// `None` while the kubelet bypasses the proxy, which then knows less than the cluster does.
+    states: Option<Arc<PodStates>>,
+    /// The kubelet's last read of each pod, until its patch arrives.
+    reads: BTreeMap<Uid, (PodState, ReadFrom)>,
+}
+
+impl LocalPods {
+    pub fn new(states: Option<PodStates>) -> Self {
+        Self { pods: BTreeMap::new(), is_listed: false, states: states.map(Arc::new), reads: BTreeMap::new() }
+    }
+
+    /// Takes the pods that an earlier process has stored.
+    pub fn restore(&mut self, pods: impl IntoIterator<Item = LocalPod>) {
+        self.pods.extend(pods.into_iter().map(|pod| (pod.uid.clone(), pod)));
+    }
+
+    /// Takes a list that the kubelet has received.
+    pub fn replace(&mut self, pods: Vec<LocalPod>) {
+        self.pods = pods.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
+        self.is_listed = true;
+        self.reads.retain(|uid, _| self.pods.contains_key(uid));
+
+        match &mut self.states {
+            Some(states) => Arc::make_mut(states).retain(|uid, _| self.pods.contains_key(uid)),
+            // The kubelet has been writing to kube-apiserver directly, so the list is up to date.
+            None => {
+                let listed = self.pods.values().map(|pod| (pod.uid.clone(), pod.listed_state.clone()));
+                self.states = Some(Arc::new(listed.collect()));
+            }
+        }
+    }
+
+    pub fn put(&mut self, pod: LocalPod) {
+        self.pods.insert(pod.uid.clone(), pod);
+    }
+
+    pub fn remove(&mut self, uid: &Uid) {
+        self.pods.remove(uid);
+        self.reads.remove(uid);
+        if let Some(states) = &mut self.states {
+            Arc::make_mut(states).remove(uid);
+        }
+    }
+
+    pub fn note_bypass(&mut self) {
+        self.states = None;
+    }
+
+    /// Notes the status that the kubelet has just read.
+    pub fn note_read(&mut self, uid: Uid, state: PodState, source: ReadFrom) {
+        self.reads.insert(uid, (state, source));
+    }
+
+    /// Applies the kubelet's status patch. Returns `None` if the read that it follows is unknown.
+    pub fn note_patch(&mut self, uid: &Uid, status: &Value) -> Option<ReadFrom> {
+        let (read, source) = self.reads.remove(uid)?;
+        if let Some(states) = &mut self.states {
+            Arc::make_mut(states).insert(uid.clone(), read.patched(status));
+        }
+        Some(source)
+    }
+
+    /// Whether the kubelet has listed its pods since this process started.
+    pub fn is_listed(&self) -> bool {
+        self.is_listed
+    }
+
+    pub fn get(&self, uid: &Uid) -> Option<&LocalPod> {
+        self.pods.get(uid)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &LocalPod> {
+        self.pods.values()
+    }
+
+    pub fn states(&self) -> Option<Arc<PodStates>> {
+        self.states.clone()
+    }
+
+    /// While the kubelet bypasses the proxy, this goes by the addresses that the pods had before.
+    pub fn has_address(&self, address: &IpAddr) -> bool {
+        match &self.states {
+            Some(states) => states.values().any(|state| state.addresses.contains(address)),
+            None => self.iter().any(|pod| pod.listed_state.addresses.contains(address)),
+        }
+    }
+
+    /// This node's DNS servers that are ready. There are two for a moment while one is replaced.
+    pub fn dns_pods(&self) -> Vec<DnsPod> {
+        let ready_dns_pod = |pod: &LocalPod| {
+            let ports = pod.dns_ports.clone()?;
+            let state = self.states.as_ref()?.get(&pod.uid).filter(|state| state.ready)?;
+            Some(DnsPod { name: pod.name.clone(), uid: pod.uid.clone(), addresses: state.addresses.clone(), ports })
+        };
+        self.iter().filter_map(ready_dns_pod).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status(address: &str) -> Value {
+        json!({"podIPs": [{"ip": address}], "conditions": [{"type": "Ready", "status": "True"}]})
+    }
+
+    fn listed_at(address: &str) -> Vec<LocalPod> {
+        vec![LocalPod::read(&json!({"metadata": {"uid": "till"}, "status": status(address)}), &Accounts::default())]
+    }
+
+    fn has(pods: &LocalPods, address: &str) -> bool {
+        pods.has_address(&address.parse().unwrap())
+    }
+
+    #[test]
+    fn after_a_boot_only_the_kubelets_own_writes_count() {
+        let mut pods = LocalPods::new(Some(PodStates::new()));
+        let till = Uid::from("till");
+        pods.replace(listed_at("10.0.0.2"));
+        assert!(!has(&pods, "10.0.0.2"));
+        assert_eq!(pods.note_patch(&till, &status("10.0.0.3")), None, "a patch means nothing without its read");
+
+        pods.note_read(till.clone(), PodState::default(), ReadFrom::Proxy);
+        assert_eq!(pods.note_patch(&till, &status("10.0.0.3")), Some(ReadFrom::Proxy));
+
+        // The link returns, and the cluster still has the old address.
+        pods.replace(listed_at("10.0.0.2"));
+        pods.note_read(till, PodState::of(&status("10.0.0.2")), ReadFrom::ApiServer);
+        assert!(has(&pods, "10.0.0.3") && !has(&pods, "10.0.0.2"));
+    }
+
+    #[test]
+    fn after_a_bypass_the_clusters_states_are_taken_over() {
+        let mut pods = LocalPods::new(Some(PodStates::new()));
+        pods.note_bypass();
+        assert_eq!(pods.states(), None);
+
+        pods.replace(listed_at("10.0.0.2"));
+        assert!(has(&pods, "10.0.0.2"));
+    }
+}

@@ -1,0 +1,100 @@
+//! Learns each pod's address and readiness from the kubelet's status writes, even while those cannot succeed.
+//!
+//! A kubelet gets a pod, and then patches its status with the difference to what it got. Offline, the proxy answers the
+//! get with an empty status, so that the patch has the whole status. It then fails the patch. The kubelet tries again
+//! every 10 s, and at once when the status changes.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use bytes::Bytes;
+use http::header::{ACCEPT, ACCEPT_ENCODING};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::Full;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::handler::{MAX_OBJECT_SIZE, Proxy, sanitized};
+use super::request_info::ApiPath;
+use super::response::{self, Body, JSON};
+use super::site::local_pods::ReadFrom;
+use super::site::pod_state::PodState;
+use super::upstream::Identity;
+
+/// A shutdown that takes longer has been cancelled. The cluster must then learn that the pods need to be replaced.
+const MAX_SHUTDOWN: Duration = Duration::from_mins(15);
+
+/// One of the two requests of a status write.
+pub enum StatusWrite {
+    Get { namespace: String, name: String },
+    Patch(Value),
+}
+
+impl StatusWrite {
+    pub fn parse(method: &Method, path: &str, body: &[u8]) -> Option<Self> {
+        let path = ApiPath::parse(path).filter(|path| path.api_version == "v1")?;
+        match (method.as_str(), &path.rest[..]) {
+            ("GET", ["pods", name]) => Some(Self::Get { namespace: path.namespace.into(), name: (*name).into() }),
+            ("PATCH", ["pods", _, "status"]) => serde_json::from_slice(body).ok().map(Self::Patch),
+            _ => None,
+        }
+    }
+}
+
+impl Proxy {
+    pub(super) async fn forward_status_write(
+        &self,
+        write: &StatusWrite,
+        identity: &Identity,
+        request: Request<Full<Bytes>>,
+    ) -> anyhow::Result<Response<Body>> {
+        let StatusWrite::Patch(patch) = write else { return self.forward_pod_get(identity, request).await };
+
+        let uid = patch["metadata"]["uid"].as_str().unwrap_or_default().into();
+        let read_from = self.site.update_pods(|pods| pods.note_patch(&uid, &patch["status"]));
+
+        // The pod would stay failed, and after a boot with no link no controller could replace it.
+        if reports_node_shutdown(&patch["status"]) && self.shutdown_started.get_or_init(Instant::now).elapsed() < MAX_SHUTDOWN {
+            let message = "the kubelet proxy holds this status back, so that the pod starts again when the node boots";
+            return Ok(response::error(StatusCode::SERVICE_UNAVAILABLE, message));
+        }
+        // A patch against any other status than the cluster's could corrupt that.
+        ensure!(read_from == Some(ReadFrom::ApiServer), "the pod was not read from kube-apiserver");
+        self.upstream.send(identity, request).await
+    }
+
+    async fn forward_pod_get(
+        &self,
+        identity: &Identity,
+        mut request: Request<Full<Bytes>>,
+    ) -> anyhow::Result<Response<Body>> {
+        request.headers_mut().insert(ACCEPT, JSON);
+        request.headers_mut().remove(ACCEPT_ENCODING);
+        let (head, body) = sanitized(self.upstream.send_promptly(identity, request).await?).into_parts();
+        ensure!(!head.status.is_server_error(), "kube-apiserver answered {}", head.status);
+        let body = self.upstream.read_body(body, MAX_OBJECT_SIZE).await?;
+
+        if head.status.is_success() {
+            let pod: Value = serde_json::from_slice(&body)?;
+            let uid = pod["metadata"]["uid"].as_str().unwrap_or_default().into();
+            self.site.update_pods(|pods| pods.note_read(uid, PodState::of(&pod["status"]), ReadFrom::ApiServer));
+        }
+        Ok(Response::from_parts(head, response::full_body(body)))
+    }
+
+    /// Answers the get of a status write while kube-apiserver cannot.
+    pub(super) fn pod_without_status(&self, write: &StatusWrite) -> Option<Response<Body>> {
+        let StatusWrite::Get { namespace, name } = write else { return None };
+        let uid = self.site.pods().iter().find(|pod| pod.namespace == *namespace && pod.name == *name)?.uid.clone();
+        self.site.update_pods(|pods| pods.note_read(uid.clone(), PodState::default(), ReadFrom::Proxy));
+
+        let metadata = json!({"namespace": namespace, "name": name, "uid": uid});
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata});
+        Some(response::json(StatusCode::OK, response::full_body(pod.to_string())))
+    }
+}
+
+/// Whether the kubelet has stopped or rejected the pod because of a graceful node shutdown. Evictions have other reasons.
+fn reports_node_shutdown(status: &Value) -> bool {
+    matches!(status["reason"].as_str(), Some("Terminated" | "NodeShutdown"))
+}

@@ -1,0 +1,122 @@
+//! A site of two nodes that keeps its Services and its DNS through a cut link and power cuts.
+
+use crate::harness::kubeadm::on;
+use crate::harness::shop::{self, BACK, FRONT, Sales, in_container, lab};
+use crate::harness::*;
+
+/// A name server for the hosts, which only a site with a link can reach.
+fn start_upstream_dns() -> Background {
+    let corefile = ".:53 {\nbind 10.78.0.1\nhosts {\n192.0.2.2 upstream.test\n}\n}";
+    std::fs::write(lab_dir().join("Corefile"), corefile).unwrap();
+    sh("exec $LAB_TOOLS/coredns/bin/coredns -conf Corefile").spawn()
+}
+
+/// Waits until twenty calls in a row from the till succeed, and are answered by exactly these nodes.
+#[track_caller]
+fn wait_for_backends(service: &str, nodes: &[&str]) {
+    let calls = format!("for i in $(seq 20); do wget -qO- {service}; done >/tmp/answers; sort -u /tmp/answers");
+    wait_for(|| in_container(FRONT, "till", &calls).wait_until_ok(), |answers| *answers == nodes.join("\n"));
+}
+
+fn address_of_db() -> String {
+    in_container(BACK, "db", "ip -4 -o addr show eth0 | grep -oE 10.244[.0-9]+ | head -n1").wait_until_ok()
+}
+
+#[track_caller]
+fn assert_every_kind_of_service_works(env: &TestEnv) {
+    let domain = format!("{}.svc.cluster.local", env.namespace);
+    wait_for_backends("in-site", &[FRONT, BACK]);
+    wait_for_backends("on-node", &[FRONT]);
+    wait_for_backends("192.168.101.12:30080", &[FRONT, BACK]);
+    in_container(FRONT, "till", "nslookup -type=a udp.test. in-site").wait_for_output("192.0.2.1");
+    in_container(FRONT, "till", &format!("nslookup -type=a headless.{domain}")).wait_for_output(&address_of_db());
+    in_container(FRONT, "reader", "wget -qO- db/tea").wait_for_output("tea");
+    in_container(FRONT, "reader", "cat /tmp/list").wait_for_output("configmap/prices");
+}
+
+pub fn keeps_serving_through_outages() {
+    let _upstream_dns = start_upstream_dns();
+    let env = shop::start();
+    env.sh("lab image kubectl:1 $(command -v kubectl); kubectl apply -f $ROOT/tests/cases/site.yaml").ok();
+    env.sh("kubectl wait --for condition=Ready pods --all --timeout 2m").ok();
+
+    // kube-proxy moves over while a Service is being called.
+    let db = format!("http://{}/tea", text(&env.get("service db")["spec"]["clusterIP"]));
+    let count_calls = format!("while sleep 0.1; do curl -fsS -m 2 {db} || echo failed; echo; done");
+    on(FRONT, &format!("curl -fsS -m 2 {db}")).wait_until_ok();
+    let calls_by_address = on(FRONT, &count_calls).spawn();
+    assert_has(&shop::convert_site("").ok(), "put it in the site shop");
+    let sales = Sales::once_selling();
+    assert_lacks(&calls_by_address.log(), "failed");
+    drop(calls_by_address);
+
+    assert_has(&shop::convert_site("").ok(), "Nothing to change");
+    assert_lacks(&sh("kubectl -n kube-system get endpointslices -o json").ok(), "holdfast-dns");
+    assert_every_kind_of_service_works(&env);
+    in_container(FRONT, "till", "nslookup -type=a upstream.test.").wait_for_output("192.0.2.2");
+    wait_for(|| sh("holdfast nodes").ok(), |table| table.matches("shop   complete").count() == 2);
+
+    lab("cut s1");
+    wait_for_backends("everywhere", &[FRONT, BACK]);
+    sales.assert_none_failed();
+
+    // Each node boots while the other is up, and every pod gets a new address.
+    let old_address = address_of_db();
+    lab(&format!("reboot {FRONT}"));
+    Sales::once_selling();
+    lab(&format!("power-off {BACK}"));
+    shop::wait_until_refused(&db);
+    wait_for_backends("in-site", &[FRONT]);
+    lab(&format!("boot {BACK}"));
+    Sales::once_selling();
+    assert_ne!(address_of_db(), old_address);
+    assert_every_kind_of_service_works(&env);
+
+    in_container(BACK, "db", "touch /tmp/closed").ok();
+    shop::wait_until_refused(&db);
+    in_container(BACK, "db", "rm /tmp/closed").ok();
+
+    // Both boot, the till's node first.
+    lab(&format!("power-off {BACK}; lab reboot {FRONT}"));
+    wait_for_backends("in-site", &[FRONT]);
+    lab(&format!("boot {BACK}"));
+    assert_every_kind_of_service_works(&env);
+
+    let sales = Sales::once_selling();
+    let containers = [FRONT, BACK].map(shop::containers);
+    for node in [FRONT, BACK] {
+        on(node, "pkill -9 -f '^holdfast cache'").ok();
+        shop::wait_for_link(node, false);
+    }
+    let containers_of_others = |node| {
+        let before: Vec<_> = containers.iter().flat_map(|ids| ids.lines()).collect();
+        shop::containers(node).lines().filter(|id| !before.contains(id)).count()
+    };
+    sales.assert_none_failed();
+
+    lab("heal s1");
+    let slice_has = |address: &str| {
+        let query = r#"jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].addresses}"#;
+        env.sh(format!("kubectl get endpointslices -l kubernetes.io/service-name=db -o '{query}'")).wait_for_output(address)
+    };
+    slice_has(&address_of_db());
+    env.sh("kubectl wait --for condition=Ready pods,nodes --all --timeout 2m").ok();
+    in_container(FRONT, "till", "nslookup -type=a upstream.test.").wait_for_output("192.0.2.2");
+    sales.assert_none_failed();
+    assert_eq!([FRONT, BACK].map(containers_of_others), [1, 1], "only the killed proxies have restarted");
+
+    // kube-proxy moves back, and follows the cluster again.
+    let calls_by_address = on(FRONT, &count_calls).spawn();
+    sh(format!("holdfast revert --yes --nodes {FRONT},{BACK}")).ok();
+    env.sh("kubectl create service clusterip later --tcp 80").ok();
+    let later = text(&env.get("service later")["spec"]["clusterIP"]);
+    on(FRONT, &format!("curl -v -m 2 {later}")).wait_for_failure("Connection refused");
+    assert_lacks(&calls_by_address.log(), "failed");
+    assert_lacks(&on(FRONT, "ip address; ls /run; pgrep -af bin/kube-prox[y]").ok(), "169.254.72.70");
+    sh("kubectl -n kube-system get daemonset holdfast-dns").fails_with("not found");
+}
+
+#[test]
+fn site_keeps_serving_through_outages() {
+    keeps_serving_through_outages();
+}
