@@ -27,7 +27,15 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
     ),
     ("admin", &[&["doctor"], &["convert", "egress"], &["revoke", "edge_services", "kubelet_proxies"], &["install"]]),
     ("control_plane", &[&["server"], &["api", "admission"], &["upgrade"], &["node", "nodeport"]]),
-    ("edge", &[&["node_setup"], &["agent", "kubelet_proxy"], &["store", "kubeconfig", "name_servers", "offline_api", "proxy_status", "site_file"]]),
+    (
+        "edge",
+        &[
+            &["node_setup"],
+            &["agent", "kubelet_proxy"],
+            &["store", "kubeconfig", "name_servers", "offline_api", "proxy_status", "site_file"],
+            &["pod_state"],
+        ],
+    ),
     ("tunnel", &[&["tests"], &["server", "egress"], &["registry"], &["transport"]]),
 ];
 

@@ -62,6 +62,9 @@ pub struct Convert {
     /// Put the edge nodes in this site, whose nodes share a LAN; '' for none [default: as they are]
     #[arg(long, value_name = "NAME", value_parser = parse::site_name)]
     site: Option<String>,
+    /// Where each edge node gets the holdfast command; '' for nowhere [default: as before, or /usr/local/bin]
+    #[arg(long, value_name = "DIR", value_parser = command_directory)]
+    command_dir: Option<String>,
     /// Change only the nodes, and leave the installation as it is; implied if Helm, Argo CD or Flux manages it
     #[arg(long)]
     nodes_only: bool,
@@ -97,6 +100,15 @@ pub struct Revert {
     node_selector: Option<String>,
     #[command(flatten)]
     shared: SharedFlags,
+}
+
+fn command_directory(text: &str) -> Result<String, &'static str> {
+    let directory = text.trim();
+    if directory.is_empty() || directory.starts_with('/') {
+        Ok(directory.into())
+    } else {
+        Err("a path on the node must start with /")
+    }
 }
 
 impl SharedFlags {
@@ -138,6 +150,7 @@ pub async fn convert(options: Convert, client: Client) -> anyhow::Result<ExitCod
         autonomous: NodeSelection { names: options.autonomous_nodes, selector: options.autonomous_node_selector },
         edge_taint: options.edge_taint,
         site: options.site,
+        command_dir: options.command_dir,
         choices,
         nodes_only: options.nodes_only || options.watch,
         cache: options.cache,

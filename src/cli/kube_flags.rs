@@ -37,6 +37,11 @@ pub fn parse_object_name(text: &str) -> Result<String, &'static str> {
 }
 
 impl KubeFlags {
+    /// The namespace that `-n` names, for a command that reads no kubeconfig.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().filter(|_| !self.all_namespaces)
+    }
+
     /// Builds a client for the chosen cluster. It makes no request yet.
     pub async fn connect(&self) -> anyhow::Result<Scope> {
         let config = self.load_config().await?;

@@ -18,6 +18,7 @@ mod doctor;
 mod egress;
 mod install;
 mod kube_flags;
+mod local;
 mod nodes;
 mod output;
 mod revoke;
@@ -136,6 +137,9 @@ enum Command {
     /// Check the installation for problems, and suggest a fix for each
     Doctor(doctor::Options),
 
+    /// Look after this edge node, with no cloud and no kubeconfig
+    Local(local::Options),
+
     /// Print the kubeadm configuration for reaching edge nodes that share an IP address
     #[command(subcommand, after_help = egress::STEPS)]
     Egress(egress::Command),
@@ -221,6 +225,7 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
         Command::Rollout(command) => rollout::run(command, kube.connect().await?).await,
         Command::Nodes(options) => nodes::run(options, kube.connect().await?.client).await.map(success),
         Command::Doctor(options) => doctor::run(options, kube.connect().await?).await,
+        Command::Local(options) => local::run(options, kube.namespace()).await.map(success),
         Command::Egress(command) => egress::run(command, kube.connect().await?.client).await.map(success),
         Command::Completion(options) => completion::print_script(&options).map(success),
 

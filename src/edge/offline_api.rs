@@ -53,7 +53,9 @@ impl Accounts {
         let parse_one = |item: &str| {
             let account = item.to_lowercase();
             match account.split_once('/') {
-                Some((namespace, name)) if parse::is_object_name(namespace) && parse::is_object_name(name) => Ok(account),
+                Some((namespace, name)) if parse::is_object_name(namespace) && parse::is_object_name(name) => {
+                    Ok(account)
+                }
                 _ => Err(format!("{item:.100?} is not NAMESPACE/SERVICEACCOUNT")),
             }
         };
@@ -66,7 +68,7 @@ impl Accounts {
 
     /// Returns `None` for a pod that goes on calling kube-apiserver itself.
     pub fn select(&self, pod: &Value) -> Option<Tier> {
-        let label = pod["metadata"]["labels"][keys::pod::OFFLINE_API].as_str().and_then(parse::parse_boolean);
+        let label = label_of(pod);
         // A pod that does not mount that ConfigMap would not trust the proxy.
         if label == Some(false) || !mounts_root_ca(pod) {
             return None;
@@ -77,6 +79,11 @@ impl Accounts {
             return Some(Tier::System);
         }
         label.map(|_| Tier::Tenant)
+    }
+
+    /// Whether the pod is selected, and [`redirect`] has an effect on it.
+    pub fn reads_through_proxy(&self, pod: &Value) -> bool {
+        self.select(pod).is_some() && (account_of(pod) != KUBE_PROXY || is_kube_proxy(pod))
     }
 }
 
@@ -100,16 +107,33 @@ pub fn is_node_dns(pod: &Value) -> bool {
 /// Whether the pod is one of this component of Holdfast.
 pub fn is_component(pod: &Value, namespace: &str, component: &str) -> bool {
     let labels = &pod["metadata"]["labels"];
-    pod["metadata"]["namespace"] == namespace && labels[label::NAME] == "holdfast" && labels[label::COMPONENT] == component
+    pod["metadata"]["namespace"] == namespace
+        && labels[label::NAME] == "holdfast"
+        && labels[label::COMPONENT] == component
 }
 
 fn volumes(pod: &Value) -> impl Iterator<Item = &Value> {
     pod["spec"]["volumes"].as_array().into_iter().flatten()
 }
 
+fn projected_sources(pod: &Value) -> impl Iterator<Item = &Value> {
+    volumes(pod).filter_map(|volume| volume["projected"]["sources"].as_array()).flatten()
+}
+
 fn mounts_root_ca(pod: &Value) -> bool {
-    let mut sources = volumes(pod).filter_map(|volume| volume["projected"]["sources"].as_array()).flatten();
-    sources.any(|source| source["configMap"]["name"] == ROOT_CA_CONFIG_MAP)
+    projected_sources(pod).any(|source| source["configMap"]["name"] == ROOT_CA_CONFIG_MAP)
+}
+
+/// Whether the pod mounts a service account token for the Kubernetes API.
+pub fn has_token(pod: &Value) -> bool {
+    projected_sources(pod)
+        .filter_map(|source| source.get("serviceAccountToken"))
+        .any(|token| token["audience"].is_null())
+}
+
+/// The value of the label with which a pod opts in or out.
+pub fn label_of(pod: &Value) -> Option<bool> {
+    pod["metadata"]["labels"][keys::pod::OFFLINE_API].as_str().and_then(parse::parse_boolean)
 }
 
 /// Whether this is kube-proxy as kubeadm installs it. That takes kube-apiserver's address from a kubeconfig in its

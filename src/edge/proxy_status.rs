@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::KUBELET_PROXY_METRICS_PORT;
+use super::pod_state::PodStates;
 use crate::k8s::{NodeName, Uid};
 use crate::net::loopback;
 use crate::tunnel::transport::wire::CacheState;
@@ -19,8 +20,8 @@ pub const PATH: &str = "/status";
 #[serde(rename_all = "camelCase", default)]
 pub struct ProxyStatus {
     pub node: NodeName,
-    /// Whether the kubelet has got its pods through the proxy.
-    pub is_used: bool,
+    /// `None` while the kubelet bypasses the proxy.
+    pub pods: Option<PodStates>,
     /// `None` while kube-apiserver is reachable.
     pub outage: Option<Outage>,
     pub site: String,
@@ -65,7 +66,6 @@ pub struct ApiClient {
     /// Whether node setup should restart its containers if they still call kube-apiserver themselves.
     pub may_restart: bool,
     pub is_kube_proxy: bool,
-    pub is_running: bool,
     /// Whether it has called this process with a valid token.
     pub has_called: bool,
 }

@@ -39,7 +39,9 @@ async fn apply(change: Change, address: Ipv4Addr) -> anyhow::Result<()> {
         Change::Remove => handle.address().del(add.message_mut().clone()).execute().await,
     };
     match result {
-        Err(rtnetlink::Error::NetlinkError(error)) if error.to_io().kind() == std::io::ErrorKind::AddrNotAvailable => Ok(()),
+        Err(rtnetlink::Error::NetlinkError(error)) if error.to_io().kind() == std::io::ErrorKind::AddrNotAvailable => {
+            Ok(())
+        }
         other => Ok(other?),
     }
 }

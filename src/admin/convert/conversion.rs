@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, bail};
+use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams};
@@ -38,6 +39,7 @@ pub struct Conversion {
     pub autonomous: NodeSelection,
     pub edge_taint: Option<EdgeTaint>,
     pub site: Option<String>,
+    pub command_dir: Option<String>,
     pub choices: Choices,
     /// Leaves the installation as it is. That is also done if Helm, Argo CD or Flux manages it.
     pub nodes_only: bool,
@@ -127,6 +129,7 @@ impl Conversion {
             image: image.unwrap_or_default(),
             edge_taint: self.edge_taint,
             site: self.site.clone(),
+            command_dir: self.command_dir.clone(),
             using_cache: kubelet_proxies::nodes_using_one(client).await.unwrap_or_else(|error| {
                 problems.push(describe_error(error));
                 NodeNames::new()
@@ -146,7 +149,8 @@ impl Conversion {
             bail!("nothing was changed, because:\n  - {}", problems.join("\n  - "));
         }
 
-        let mut dns = if will_have_a_cache(&nodes, &tasks) { DnsPlan::compute(client).await } else { DnsPlan::default() };
+        let mut dns =
+            if will_have_a_cache(&nodes, &tasks) { DnsPlan::compute(client).await } else { DnsPlan::default() };
         let mut warnings = workload_warnings(client, nodes, &tasks).await?;
         warnings.extend(dns.warning.take());
         if let Some(owner) = owner.filter(|owner| !owner.is_pinned) {
@@ -238,7 +242,13 @@ impl Conversion {
     }
 
     /// Reports each node's outcome to the observer, and returns how many succeeded.
-    async fn convert_nodes(&self, tasks: &[NodeTask], jobs: &JobRunner<'_>, dns: &DnsPlan, observer: &dyn Observer) -> usize {
+    async fn convert_nodes(
+        &self,
+        tasks: &[NodeTask],
+        jobs: &JobRunner<'_>,
+        dns: &DnsPlan,
+        observer: &dyn Observer,
+    ) -> usize {
         let conversions = stream::iter(tasks).map(async |task| {
             let span = info_span!("convert_node", node = %task.name);
             let outcome = self.convert_node(task, jobs, dns, observer).instrument(span).await;
@@ -273,6 +283,10 @@ impl Conversion {
             record::update(&self.client, name, |node, record| task.record_in(node, record)).await?;
         }
 
+        // The agent's pod starts meanwhile.
+        let remark =
+            OptionFuture::from(task.command.as_ref().map(|step| step.run(jobs, name))).await.unwrap_or_default();
+
         if task.mode == WorkingMode::Edge && task.online {
             self.delete_servers_on(name).await?;
             // An agent is ready only while it is connected.
@@ -296,7 +310,7 @@ impl Conversion {
             WorkingMode::Edge if task.online => "an edge node, connected",
             WorkingMode::Edge => "an edge node, offline",
         };
-        Ok(if task.is_noop() { format!("already {state}") } else { state.to_owned() })
+        Ok(if task.is_noop() { format!("already {state}") } else { format!("{state}{remark}") })
     }
 
     /// Node affinity does not move a running pod, so a server would otherwise stay on a node that is now an edge node.

@@ -1,6 +1,7 @@
 //! Builds the manifest of a [`NodeJob`]. It makes no API calls.
 //!
-//! Each kind of Job mounts only what it needs. Only the Jobs that change the kubelet get the host's root directory.
+//! Each kind of Job mounts only what it needs. Only the Jobs that change the kubelet or install the command get the host's
+//! root directory.
 //!
 //! A proxy URL with a password is never copied into a Job. The Job reads it from a Secret.
 
@@ -65,7 +66,7 @@ pub fn build(
     };
     let added_capabilities = match job {
         NodeJob::Prepare(WorkingMode::Edge) => json!(agent)["securityContext"]["capabilities"]["add"].take(),
-        _ => json!(job.restarts_kubelet().then_some(["SYS_CHROOT"])),
+        _ => json!(job.changes_the_host().then_some(["SYS_CHROOT"])),
     };
 
     let agent_secrets = agent_pod.iter().flat_map(|pod| pod.image_pull_secrets.iter().flatten());
@@ -141,12 +142,16 @@ fn copy_variable(variable: &EnvVar, job: NodeJob, secret_data: &mut BTreeMap<Str
 fn arguments_for(job: NodeJob, image: &str) -> Vec<String> {
     let prepare_flags =
         |mode: &str| vec![format!("--working-mode={mode}"), format!("--not-before={}", Timestamp::now())];
+    // Kubernetes would replace `$(NAME)` in an argument, and reads `$$` as `$`.
+    let directory_flag = |directory: &str| vec![format!("--directory={}", directory.replace('$', "$$"))];
     let cache_flags = |setup: &CacheSetup| vec![format!("--setup={}", json!(setup)), format!("--guard-image={image}")];
 
     let (subcommand, flags) = match job {
         NodeJob::Prepare(WorkingMode::Cloud) => ("prepare", prepare_flags("cloud")),
         NodeJob::Prepare(WorkingMode::Edge) => ("prepare", prepare_flags("edge")),
         NodeJob::CleanUp => ("clean-up", Vec::new()),
+        NodeJob::InstallCommand(directory) => ("install-cli", directory_flag(directory)),
+        NodeJob::RemoveCommand(directory) => ("remove-cli", directory_flag(directory)),
         NodeJob::InstallCache(setup) => ("install-cache", cache_flags(setup)),
         NodeJob::RemoveCache(setup) => ("remove-cache", cache_flags(setup)),
     };
@@ -168,7 +173,9 @@ fn volumes_for(job: NodeJob) -> Vec<Volume> {
         NodeJob::Prepare(WorkingMode::Cloud) => Vec::new(),
         NodeJob::Prepare(WorkingMode::Edge) => vec![state_directory, connection],
         NodeJob::CleanUp => vec![state_directory],
-        NodeJob::InstallCache(_) | NodeJob::RemoveCache(_) => vec![host_root],
+        NodeJob::InstallCommand(_) | NodeJob::RemoveCommand(_) | NodeJob::InstallCache(_) | NodeJob::RemoveCache(_) => {
+            vec![host_root]
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 //! Every step is idempotent, so a run can be killed at any point and then started again.
 
 mod cache;
+mod command;
 mod conversion;
 mod disruption;
 pub mod dns;

@@ -29,6 +29,9 @@ pub enum NodeJob<'a> {
     Prepare(WorkingMode),
     /// Removes the agent's files.
     CleanUp,
+    /// These two take the host's directory for the `holdfast` command.
+    InstallCommand(&'a str),
+    RemoveCommand(&'a str),
     InstallCache(&'a CacheSetup),
     RemoveCache(&'a CacheSetup),
 }
@@ -36,6 +39,10 @@ pub enum NodeJob<'a> {
 impl NodeJob<'_> {
     pub fn restarts_kubelet(self) -> bool {
         matches!(self, Self::InstallCache(_) | Self::RemoveCache(_))
+    }
+
+    pub fn changes_the_host(self) -> bool {
+        !matches!(self, Self::Prepare(_) | Self::CleanUp)
     }
 
     /// Whether the Job dials through the agents' HTTP proxy, or passes it on to the kubelet proxy.

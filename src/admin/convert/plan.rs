@@ -6,11 +6,14 @@
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
 
+use super::command::{CommandStep, InstalledCommand};
 use super::record::{Edit, Record, current_value, has_autonomy};
 use super::selection::{NodeNames, join, names_where};
 use crate::edge::node_setup::{CacheOptions, CacheSetup, WorkingMode};
 use crate::k8s::{NodeInfo, NodeRole};
-use crate::keys::node::{AUTONOMY, AUTONOMY_DURATION, CLOUD, CONTROL_PLANE, EDGE, EDGE_TAINT, OPENYURT_NODE_POOL, SITE};
+use crate::keys::node::{
+    AUTONOMY, AUTONOMY_DURATION, CLOUD, CONTROL_PLANE, EDGE, EDGE_TAINT, OPENYURT_NODE_POOL, SITE,
+};
 
 /// What the operator asked for. A node set is `None` if its flags were not given.
 #[derive(Default)]
@@ -24,6 +27,8 @@ pub struct DesiredState {
     pub edge_taint: Option<EdgeTaint>,
     /// The edge nodes' site. An empty name removes the label, and `None` leaves it as it is.
     pub site: Option<String>,
+    /// The value of `--command-dir`.
+    pub command_dir: Option<String>,
     /// The nodes whose kubelet is seen to use the kubelet proxy, whatever their records say.
     pub using_cache: NodeNames,
 }
@@ -58,11 +63,12 @@ pub struct NodeTask {
     pub needs_prepare_job: bool,
     pub edits: Vec<Edit>,
     pub cache: Option<CacheStep>,
+    pub command: Option<CommandStep>,
 }
 
 impl NodeTask {
     pub fn is_noop(&self) -> bool {
-        !self.needs_prepare_job && self.edits.is_empty() && self.cache.is_none()
+        !self.needs_prepare_job && self.edits.is_empty() && self.cache.is_none() && self.command.is_none()
     }
 
     /// Adds this task to the node's record, and returns the edits to make.
@@ -103,11 +109,18 @@ impl NodeTask {
 
         match &self.cache {
             Some(CacheStep::Install(setup)) => {
-                steps.push(format!("install the kubelet proxy {}, which restarts its kubelet and kube-proxy", setup.image));
+                steps.push(format!(
+                    "install the kubelet proxy {}, which restarts its kubelet and kube-proxy",
+                    setup.image
+                ));
             }
-            Some(CacheStep::Remove(_)) => steps.push("remove the kubelet proxy, which restarts its kubelet and kube-proxy".into()),
+            Some(CacheStep::Remove(_)) => {
+                steps.push("remove the kubelet proxy, which restarts its kubelet and kube-proxy".into())
+            }
             None => {}
         }
+
+        steps.extend(self.command.as_ref().map(CommandStep::describe));
 
         let needs_a_job = self.needs_prepare_job || self.cache.is_some();
         let remark = if needs_a_job && !self.online { " (offline, so it is left for a later run)" } else { "" };
@@ -189,7 +202,8 @@ fn validate(desired: &DesiredState, assignment: &Assignment, nodes: &[Node]) -> 
     let not_linux = names_where(nodes, |node| node.labels().get("kubernetes.io/os").is_some_and(|os| os != "linux"));
     reject(&not_linux & &(cloud | edge), "Holdfast runs only on Linux; use --edge-nodes to leave out these nodes");
 
-    let has_unused_accounts = |node: &Node| desired.cache.has_unused_accounts(Record::of(node).unwrap_or_default().cache.as_ref());
+    let has_unused_accounts =
+        |node: &Node| desired.cache.has_unused_accounts(Record::of(node).unwrap_or_default().cache.as_ref());
     reject(&names_where(nodes, has_unused_accounts) & edge, "--offline-api needs --offline-reboot on these nodes");
 
     let server_candidates = &names_where(nodes, can_run_a_server) & &(cloud - edge);
@@ -222,7 +236,8 @@ fn plan_node(desired: &DesiredState, assignment: &Assignment, node: &Node) -> Op
     }
 
     let online = NodeInfo::from(node.clone()).ready;
-    let mut task = NodeTask { name, mode, online, needs_prepare_job: false, edits: Vec::new(), cache: None };
+    let mut task =
+        NodeTask { name, mode, online, needs_prepare_job: false, edits: Vec::new(), cache: None, command: None };
 
     // An existing edge node that is named only as autonomous keeps its labels and its kubelet proxy.
     if gets_a_role {
@@ -235,6 +250,7 @@ fn plan_node(desired: &DesiredState, assignment: &Assignment, node: &Node) -> Op
         // An offline node's pods are never ready, so its record is all that is known.
         let has_lost_cache = online && !desired.using_cache.contains(&task.name);
         record.cache_ready &= !has_lost_cache;
+        task.command = command_step(desired, mode, &record).filter(|_| online);
         task.cache = cache_step(desired, mode, record);
     }
     task.edits.extend(autonomy_edits(node, wants_autonomy));
@@ -281,6 +297,13 @@ fn autonomy_edits(node: &Node, wants_autonomy: bool) -> Vec<Edit> {
     present.map(|key| (key, None)).collect()
 }
 
+fn command_step(desired: &DesiredState, mode: WorkingMode, record: &Record) -> Option<CommandStep> {
+    let previous = record.command.clone();
+    let for_edge = InstalledCommand::wanted(desired.command_dir.as_deref(), previous.as_ref(), &desired.image);
+    let wanted = (mode == WorkingMode::Edge).then_some(for_edge);
+    (wanted != previous).then_some(CommandStep { previous, wanted })
+}
+
 fn cache_step(desired: &DesiredState, mode: WorkingMode, record: Record) -> Option<CacheStep> {
     let wanted = match mode {
         WorkingMode::Edge => desired.cache.setup(record.cache.as_ref(), &desired.image),
@@ -321,7 +344,9 @@ mod tests {
     fn random_node(name: &str, rng: &mut fastrand::Rng) -> Node {
         let mut node = ready_node(name);
         node.labels_mut().extend(rng.bool().then(|| (EDGE.into(), rng.bool().to_string())));
-        node.labels_mut().extend(rng.choice([None, Some(SITE), Some(OPENYURT_NODE_POOL)]).flatten().map(|key| (key.into(), "old".into())));
+        node.labels_mut().extend(
+            rng.choice([None, Some(SITE), Some(OPENYURT_NODE_POOL)]).flatten().map(|key| (key.into(), "old".into())),
+        );
         node.annotations_mut().extend(rng.bool().then(|| (AUTONOMY.into(), rng.bool().to_string())));
         node.annotations_mut().extend(rng.bool().then(|| (AUTONOMY_DURATION.into(), "1h".into())));
         node
@@ -362,7 +387,12 @@ mod tests {
 
                 for task in tasks {
                     let node = nodes.iter_mut().find(|node| node.name_any() == task.name).unwrap();
-                    update(node, |node, record| task.record_in(node, record));
+                    update(node, |node, record| {
+                        if let Some(step) = &task.command {
+                            record.command.clone_from(&step.wanted);
+                        }
+                        task.record_in(node, record)
+                    });
                 }
                 assert!(plan(&desired, &nodes).unwrap().iter().all(NodeTask::is_noop), "seed {seed}");
             }

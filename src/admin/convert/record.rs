@@ -15,6 +15,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::command::InstalledCommand;
 use crate::control_plane::node::autonomy::Autonomy;
 use crate::edge::node_setup::{CacheSetup, WorkingMode};
 use crate::k8s::status_code;
@@ -39,6 +40,8 @@ pub struct Record {
     /// Whether the node is known to run the kubelet proxy exactly as `cache` describes it.
     #[serde(rename = "cacheReady", skip_serializing_if = "std::ops::Not::not")]
     pub cache_ready: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<InstalledCommand>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Runs `holdfast revert`, which undoes a conversion but leaves Holdfast installed.
 //!
-//! On each node it removes the kubelet proxy, restores the labels and annotations, and removes the agent's files. The
-//! Node's record is deleted last, so that a run after an interruption finds the node again.
+//! On each node it removes the kubelet proxy, restores the labels and annotations, and removes the agent's files and
+//! the `holdfast` command. The Node's record is deleted last, so that a run after an interruption finds the node again.
 
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
 
+use super::command::{CommandStep, InstalledCommand};
 use super::node_job::{self, JobRunner, NodeJob, NodeJobError};
 use super::revert_plan::{RevertPlan, RevertTask};
 use super::selection::{NodeSelection, join};
@@ -126,13 +127,20 @@ impl Reversion {
         }
 
         let mut state = "reverted".to_owned();
+        if let Some(path) = task.record.command.as_ref().and_then(InstalledCommand::path) {
+            state += &match jobs.filter(|_| task.online) {
+                Some(jobs) => CommandStep { previous: task.record.command.clone(), wanted: None }.run(jobs, name).await,
+                None => format!("; {} stays", path.display()),
+            };
+        }
+
         let was_cloud_node = task.record.mode == Some(WorkingMode::Cloud);
         if !task.stays_edge && !was_cloud_node {
             kubelet_port::restore(client, Some(name)).await?;
 
             // Leftover files do no harm, so they do not fail the node.
             if let Err(cause) = self.remove_agent_files(task, jobs, observer).await {
-                state = format!("reverted; the agent's files stay in {STATE_DIR}: {cause}");
+                state += &format!("; the agent's files stay in {STATE_DIR}: {cause}");
             }
         }
 

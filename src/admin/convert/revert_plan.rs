@@ -48,8 +48,11 @@ impl RevertTask {
     }
 
     fn describe(&self) -> String {
-        let cache =
-            if self.record.cache.is_some() { "remove the kubelet proxy, which restarts its kubelet and kube-proxy; " } else { "" };
+        let cache = if self.record.cache.is_some() {
+            "remove the kubelet proxy, which restarts its kubelet and kube-proxy; "
+        } else {
+            ""
+        };
         let exception = if self.stays_edge { ", but keep the edge label, which you set" } else { "" };
         format!("{}: {cache}undo the changes that convert made{exception}", self.name)
     }

@@ -47,7 +47,9 @@ pub fn check_gateways(cluster: &Snapshot) -> Vec<Problem> {
     let is_on_ready_node = |pod: &PodInfo| cluster.nodes.iter().any(|node| node.name == pod.node && node.ready);
     let is_failing = |pod: &PodInfo| !pod.ready && !pod.terminating && is_on_ready_node(pod);
     let failing: Vec<_> = cluster.pods_of("gateway").filter(|pod| is_failing(&PodInfo::from(*pod))).collect();
-    let Some(nodes) = summarize(failing.iter().map(|pod| PodInfo::from(*pod).node.to_string())) else { return Vec::new() };
+    let Some(nodes) = summarize(failing.iter().map(|pod| PodInfo::from(*pod).node.to_string())) else {
+        return Vec::new();
+    };
 
     let remediation = match failing.iter().find_map(|pod| PodInfo::describe_stuck(pod)) {
         Some(cause) => format!("get the gateway running: {cause}"),

@@ -12,6 +12,8 @@ mod kubelets;
 mod namespace;
 mod node_health;
 mod nodes;
+mod offline_workloads;
+mod outages;
 mod rbac;
 mod roles;
 mod snapshot;
@@ -71,6 +73,7 @@ pub async fn examine(client: &Client, own_namespace: Option<&str>) -> anyhow::Re
             "every node with offline reboot uses its kubelet proxy",
             workloads::check_kubelet_proxies(cluster).await,
         ),
+        ("outages", "nothing is known that an offline reboot would not bring back", outages::check(cluster).await),
         ("versions", "the servers, the agents and this program have the same version", nodes::check_versions(cluster)),
         (
             "rollouts",

@@ -1,6 +1,6 @@
 //! The cluster state that several checks need, read once before they run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::anyhow;
 use jiff::SignedDuration;
@@ -11,6 +11,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::node_health;
 use crate::admin::convert::record::Record;
+use crate::edge::node_setup::CacheSetup;
 use crate::k8s::{NodeInfo, describe_any, describe_error};
 use crate::keys::{self, entry, label, object};
 use crate::tunnel::registry::Session;
@@ -18,8 +19,8 @@ use crate::tunnel::registry::Session;
 pub struct Snapshot {
     pub client: Client,
     pub nodes: Vec<NodeInfo>,
-    /// The nodes on which `convert` has installed the kubelet proxy.
-    pub with_offline_reboot: BTreeSet<String>,
+    /// The nodes on which `convert` has installed the kubelet proxy, with its settings.
+    pub with_offline_reboot: BTreeMap<String, CacheSetup>,
     /// The pods in Holdfast's namespace.
     pub pods: Vec<Pod>,
     /// `None` if the server runs outside the cluster.
@@ -43,10 +44,11 @@ impl Snapshot {
         let connection = config_maps.get_opt(object::CONNECTION).await?;
         let sessions = fetch_sessions(client).await.map_err(describe_any);
 
-        let has_cache = |node: &&Node| Record::of(node).is_some_and(|record| record.cache_ready);
+        let cache_of =
+            |node: &Node| Some((node.name_any(), Record::of(node).filter(|record| record.cache_ready)?.cache?));
 
         Ok(Self {
-            with_offline_reboot: nodes.iter().filter(has_cache).map(Node::name_any).collect(),
+            with_offline_reboot: nodes.iter().filter_map(cache_of).collect(),
             client: client.clone(),
             nodes: nodes.into_iter().map(NodeInfo::from).collect(),
             pods: pods.items,

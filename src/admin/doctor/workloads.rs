@@ -17,7 +17,7 @@ pub async fn check_services(cluster: &Snapshot) -> CheckResult {
 pub async fn check_kubelet_proxies(cluster: &Snapshot) -> CheckResult {
     let in_use = kubelet_proxies::nodes_using_one(&cluster.client).await?;
     let ready_nodes = cluster.nodes.iter().filter(|node| node.ready).map(|node| node.name.to_string());
-    let lacking = ready_nodes.filter(|name| cluster.with_offline_reboot.contains(name) && !in_use.contains(name));
+    let lacking = ready_nodes.filter(|name| cluster.with_offline_reboot.contains_key(name) && !in_use.contains(name));
     let Some(names) = summarize(lacking) else { return Ok(Vec::new()) };
 
     Ok(vec![Problem::warning(

@@ -15,8 +15,8 @@ use super::outbox::{Entry, REDELIVERY_DELAY, Reply};
 use super::{Agent, inhibit, pod_view};
 use crate::disk;
 use crate::edge::proxy_status::ProxyStatus;
-use crate::tunnel::transport::wire::CacheState;
 use crate::timer::{Timer, TimerName};
+use crate::tunnel::transport::wire::CacheState;
 use crate::tunnel::transport::{Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};
 use crate::upgrade_api::{UpgradeCommand, Verb};
@@ -32,7 +32,14 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
     wire::send(&mut writer, &ToServer::PodListDigest { digest }).await?;
 
     let (reply_sender, replies) = mpsc::channel(1);
-    let sender = Sender { agent, writer, replies, reported_inhibited_since: None, reported_disk_error: None, reported_cache: None };
+    let sender = Sender {
+        agent,
+        writer,
+        replies,
+        reported_inhibited_since: None,
+        reported_disk_error: None,
+        reported_cache: None,
+    };
     tokio::select! {
         result = receive(agent, reader, reply_sender) => result,
         result = sender.run() => result,

@@ -48,6 +48,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 pub use self::dialer::Dialer;
+pub use self::local_api::{AgentStatus, read_token};
 use self::outbox::Outbox;
 use self::pods::Pods;
 pub use self::ports::AllowedPorts;
@@ -162,7 +163,10 @@ pub fn clear_state_dir(state_dir: &Path) -> anyhow::Result<()> {
     // Inhibit files belong to the on-site operator, so their directory is removed only if it is empty.
     let _ = std::fs::remove_dir(state_dir.join(INHIBIT_DIR));
 
-    pods_removed.and(site_removed).and(requests_removed).with_context(|| format!("cannot clear {}", state_dir.display()))
+    pods_removed
+        .and(site_removed)
+        .and(requests_removed)
+        .with_context(|| format!("cannot clear {}", state_dir.display()))
 }
 
 /// For fuzzing: writes `content` to each kind of file in the state directory, and reads them all as the agent does.

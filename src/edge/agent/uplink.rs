@@ -36,12 +36,18 @@ const STABLE_CONNECTION: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct ConnectionStatus(Mutex<State>);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 enum State {
-    #[default]
-    NeverConnected,
+    /// With the time at which the agent started.
+    NeverConnected(Instant),
     Connected,
     DisconnectedSince(Instant),
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::NeverConnected(Instant::now())
+    }
 }
 
 impl ConnectionStatus {
@@ -49,10 +55,18 @@ impl ConnectionStatus {
         matches!(*self.0.lock(), State::Connected)
     }
 
+    /// `None` while the agent is connected.
+    pub fn disconnected_for(&self) -> Option<Duration> {
+        match *self.0.lock() {
+            State::Connected => None,
+            State::NeverConnected(time) | State::DisconnectedSince(time) => Some(time.elapsed()),
+        }
+    }
+
     /// The result of the pod's readiness probe.
     pub fn is_ready(&self) -> bool {
         match *self.0.lock() {
-            State::NeverConnected => false,
+            State::NeverConnected(_) => false,
             State::Connected => true,
             State::DisconnectedSince(time) => time.elapsed() < READY_GRACE,
         }

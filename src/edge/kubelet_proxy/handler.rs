@@ -4,7 +4,7 @@
 //! cached. If kube-apiserver cannot answer, the store does. If the store cannot either, the kubelet gets a 503 and
 //! retries.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -16,7 +16,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tracing::debug;
 
 use super::kubelet_view::{KubeletView, RawList};
@@ -41,8 +41,6 @@ pub struct Proxy {
     pub upstream: Arc<Upstream>,
     pub site: Arc<SiteState>,
     pub view: Arc<KubeletView>,
-    /// When the kubelet first reported that it has stopped a pod because the node is shutting down.
-    pub shutdown_started: OnceLock<Instant>,
 }
 
 impl Proxy {
@@ -63,7 +61,9 @@ impl Proxy {
         // Nothing is sent until this future is awaited, which some watches never do.
         let send = |request| self.upstream.send(identity, request);
         let forwarded = match (&info, &status_write) {
-            (Some(info), _) if info.verb == Verb::Watch => self.forward_watch(info, send(request).map_ok(sanitized)).await,
+            (Some(info), _) if info.verb == Verb::Watch => {
+                self.forward_watch(info, send(request).map_ok(sanitized)).await
+            }
             (Some(info), _) => self.forward_read(info, send(request).map_ok(sanitized)).await,
             (None, Some(write)) => self.forward_status_write(write, identity, request).await,
             (None, None) => send(request).await,

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
+use tokio::time::Instant;
 
 use super::event_reader::{Event, EventKind};
 use super::pod_api::Tokens;
@@ -101,7 +102,12 @@ impl KubeletView {
             items.push(to_raw_value(&object)?);
         }
         if is_pods {
-            self.site.update_pods(|known| known.replace(pods));
+            self.site.update_pods(|known| {
+                known.replace(pods);
+                if info.is_first_list {
+                    known.note_kubelet_start(Instant::now());
+                }
+            });
         }
 
         let items = to_raw_value(&items)?;

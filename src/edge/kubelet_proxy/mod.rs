@@ -209,8 +209,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     let routes = further_routes(kubeconfig.clone(), reporter.clone());
     tasks.spawn(probes::serve_with(metrics_socket, health.clone(), routes)?.map(drop));
 
-    let shutdown_started = Default::default();
-    let proxy = Proxy { store: store.clone(), upstream: upstream.clone(), site: site.clone(), view, shutdown_started };
+    let proxy = Proxy { store: store.clone(), upstream: upstream.clone(), site: site.clone(), view };
     tasks.spawn(Arc::new(Listener { acceptor, credentials, proxy }).run(kubelet_socket));
     tasks.spawn(async move { upstream.monitor().await });
     tasks.spawn(async move { reporter.record_outages(options.objects_dir.join(status::OUTAGE_FILE)).await });

@@ -42,6 +42,8 @@ pub struct RequestInfo {
     /// The name of the one object that it selects, or an empty string.
     pub name: String,
     pub version: RequestedVersion,
+    /// It is a list with `resourceVersion=0`, which a kubelet sends only when it starts.
+    pub is_first_list: bool,
     /// It has `sendInitialEvents=true`, which asks for a watch in place of a list.
     pub wants_initial_events: bool,
     /// The path and query to send to kube-apiserver.
@@ -82,9 +84,19 @@ impl RequestInfo {
             [_, name] => name,
             _ => query.get("fieldSelector").strip_prefix("metadata.name=").unwrap_or_default(),
         };
+        let is_first_list = verb == Verb::List && query.get("resourceVersion") == "0";
         let wants_initial_events = query.get("sendInitialEvents") == "true";
         let upstream_target = format!("{}?{}", uri.path(), query.for_upstream(version));
-        Some(Self { verb, resource, key, name: name.into(), version, wants_initial_events, upstream_target })
+        Some(Self {
+            verb,
+            resource,
+            key,
+            name: name.into(),
+            version,
+            is_first_list,
+            wants_initial_events,
+            upstream_target,
+        })
     }
 
     /// Whether the store may answer this request when kube-apiserver does not.

@@ -50,7 +50,6 @@ impl Reporter {
             uid: pod.uid.clone(),
             may_restart: pod.may_restart,
             is_kube_proxy: pod.is_kube_proxy,
-            is_running: states.as_ref().and_then(|states| states.get(&pod.uid)).is_some_and(|state| state.ready),
             has_called: self.tokens.has_called(&pod.uid),
         };
 
@@ -58,7 +57,7 @@ impl Reporter {
         let certificate_expires = self.credentials.newest().ok().map(|certificate| certificate.expires);
         ProxyStatus {
             node: self.site.node.clone(),
-            is_used: states.is_some(),
+            pods: states.as_deref().cloned(),
             outage: self.upstream.outage().map(|cause| Outage { since, cause }),
             site,
             neighbours,
@@ -99,8 +98,10 @@ impl Reporter {
 
             let is_long = timeout(MIN_RECORDED_OUTAGE, self.upstream.until_online()).await.is_err();
             if is_long && !is_recorded {
-                let (path, content) = (path.clone(), serde_json::json!(OutageFile { format: FORMAT, since }).to_string());
-                is_recorded = disk::run_blocking(move || disk::write_atomically(&path, content.as_bytes())).await.is_ok();
+                let (path, content) =
+                    (path.clone(), serde_json::json!(OutageFile { format: FORMAT, since }).to_string());
+                is_recorded =
+                    disk::run_blocking(move || disk::write_atomically(&path, content.as_bytes())).await.is_ok();
             }
 
             self.upstream.until_online().await;

@@ -4,9 +4,7 @@
 //! get with an empty status, so that the patch has the whole status. It then fails the patch. The kubelet tries again
 //! every 10 s, and at once when the status changes.
 
-use std::time::Duration;
-
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING};
 use http::{Method, Request, Response, StatusCode};
@@ -17,12 +15,9 @@ use tokio::time::Instant;
 use super::handler::{MAX_OBJECT_SIZE, Proxy, sanitized};
 use super::request_info::ApiPath;
 use super::response::{self, Body, JSON};
-use super::site::local_pods::ReadFrom;
-use super::site::pod_state::PodState;
+use super::site::local_pods::{ReadFrom, Verdict};
 use super::upstream::Identity;
-
-/// A shutdown that takes longer has been cancelled. The cluster must then learn that the pods need to be replaced.
-const MAX_SHUTDOWN: Duration = Duration::from_mins(15);
+use crate::edge::pod_state::PodState;
 
 /// One of the two requests of a status write.
 pub enum StatusWrite {
@@ -51,16 +46,14 @@ impl Proxy {
         let StatusWrite::Patch(patch) = write else { return self.forward_pod_get(identity, request).await };
 
         let uid = patch["metadata"]["uid"].as_str().unwrap_or_default().into();
-        let read_from = self.site.update_pods(|pods| pods.note_patch(&uid, &patch["status"]));
-
-        // The pod would stay failed, and after a boot with no link no controller could replace it.
-        if reports_node_shutdown(&patch["status"]) && self.shutdown_started.get_or_init(Instant::now).elapsed() < MAX_SHUTDOWN {
-            let message = "the kubelet proxy holds this status back, so that the pod starts again when the node boots";
-            return Ok(response::error(StatusCode::SERVICE_UNAVAILABLE, message));
+        match self.site.update_pods(|pods| pods.note_patch(&uid, &patch["status"], Instant::now())) {
+            Verdict::Forward => self.upstream.send(identity, request).await,
+            Verdict::Refuse => bail!("the pod was not read from kube-apiserver"),
+            Verdict::HoldBack(reason) => {
+                let message = format!("the kubelet proxy holds this status back, because {reason}");
+                Ok(response::error(StatusCode::SERVICE_UNAVAILABLE, message))
+            }
         }
-        // A patch against any other status than the cluster's could corrupt that.
-        ensure!(read_from == Some(ReadFrom::ApiServer), "the pod was not read from kube-apiserver");
-        self.upstream.send(identity, request).await
     }
 
     async fn forward_pod_get(
@@ -92,9 +85,4 @@ impl Proxy {
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata});
         Some(response::json(StatusCode::OK, response::full_body(pod.to_string())))
     }
-}
-
-/// Whether the kubelet has stopped or rejected the pod because of a graceful node shutdown. Evictions have other reasons.
-fn reports_node_shutdown(status: &Value) -> bool {
-    matches!(status["reason"].as_str(), Some("Terminated" | "NodeShutdown"))
 }

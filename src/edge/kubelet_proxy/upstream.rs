@@ -232,7 +232,11 @@ impl Upstream {
     }
 
     /// As [`Self::send`], for a request whose response must start within [`RESPONSE_TIMEOUT`].
-    pub async fn send_promptly(&self, identity: &Identity, request: Request<Full<Bytes>>) -> anyhow::Result<Response<Body>> {
+    pub async fn send_promptly(
+        &self,
+        identity: &Identity,
+        request: Request<Full<Bytes>>,
+    ) -> anyhow::Result<Response<Body>> {
         timeout(RESPONSE_TIMEOUT, self.send(identity, request)).await.context("kube-apiserver does not answer")?
     }
 
@@ -249,11 +253,7 @@ impl Upstream {
     }
 
     /// Sends a request whose URI has only a path and a query. During an outage this fails at once.
-    pub async fn send(
-        &self,
-        identity: &Identity,
-        request: Request<Full<Bytes>>,
-    ) -> anyhow::Result<Response<Body>> {
+    pub async fn send(&self, identity: &Identity, request: Request<Full<Bytes>>) -> anyhow::Result<Response<Body>> {
         let probe_if_slow = async {
             sleep(SLOW_RESPONSE).await;
             self.probe_requested.notify_one();

@@ -28,7 +28,7 @@ pub async fn move_to_proxy() -> anyhow::Result<()> {
         return Ok(());
     }
 
-    wait_until(POD_LIST_TIMEOUT, async || ProxyStatus::fetch().await.is_ok_and(|status| status.is_used)).await;
+    wait_until(POD_LIST_TIMEOUT, async || ProxyStatus::fetch().await.is_ok_and(|status| status.pods.is_some())).await;
     let status = ProxyStatus::fetch().await?;
     if let Some(error) = status.pod_api_error {
         bail!("the kubelet proxy cannot serve pods: {error}");
@@ -40,7 +40,9 @@ pub async fn move_to_proxy() -> anyhow::Result<()> {
     stop(Container::all().filter(|container| !container.calls_proxy() && is_selected(container)).collect()).await;
 
     // One that is not running, for whatever reason, says nothing about the proxy.
-    let was_running = |client: &&ApiClient| client.is_kube_proxy && client.is_running;
+    let states = status.pods.unwrap_or_default();
+    let was_running =
+        |client: &&ApiClient| client.is_kube_proxy && states.get(&client.uid).is_some_and(|pod| pod.ready);
     for kube_proxy in status.api_clients.iter().filter(was_running) {
         let is_pending = |client: &ApiClient| client.uid == kube_proxy.uid && !client.has_called;
         let has_called = async || ProxyStatus::fetch().await.is_ok_and(|now| !now.api_clients.iter().any(is_pending));
@@ -93,7 +95,8 @@ impl Container {
         let own = |file| read(&pid.as_raw_nonzero().to_string(), file);
 
         let environment = own("environ")?;
-        let api_host = environment.split('\0').find_map(|entry| entry.strip_prefix(HOST_VARIABLE)?.strip_prefix('='))?;
+        let api_host =
+            environment.split('\0').find_map(|entry| entry.strip_prefix(HOST_VARIABLE)?.strip_prefix('='))?;
 
         let (status, cgroups) = (own("status")?, own("cgroup")?);
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();

@@ -95,11 +95,7 @@ pub fn guard_pod(image: &str, change_id: &str) -> Value {
 }
 
 /// Creates the kubelet proxy's directories and TLS files, and returns its pod. It does not write the manifest.
-pub fn prepare_cache_pod(
-    setup: &CacheSetup,
-    kubeconfig: &Kubeconfig,
-    change: &Change,
-) -> anyhow::Result<CachePod> {
+pub fn prepare_cache_pod(setup: &CacheSetup, kubeconfig: &Kubeconfig, change: &Change) -> anyhow::Result<CachePod> {
     files::create_directory(&files::path(TLS_DIR))?;
     files::create_directory(&files::path(OBJECTS_DIR))?;
     files::create_directory(Path::new(keys::STATE_DIR))?;

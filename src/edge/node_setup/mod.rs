@@ -1,7 +1,7 @@
 //! The commands (`holdfast node-servant`) that `convert` and `revert` run on a node.
 //!
-//! Each runs in a Job, and the error that it ends with is shown to the user of `convert` or `revert`. `prepare` and
-//! `clean-up` do their work in the Job itself. `install-cache` and `remove-cache` must restart the kubelet, so they
+//! Each runs in a Job, and the error that it ends with is shown to the user of `convert` or `revert`. Most do their
+//! work in the Job itself. `install-cache` and `remove-cache` must restart the kubelet, so they
 //! hand their work to the guard: a short-lived static pod that finishes or rolls back the change whatever happens to
 //! the Job.
 //!
@@ -10,6 +10,7 @@
 //! | File | Purpose |
 //! |---|---|
 //! | `checks.rs` | Checks that a node can be converted |
+//! | `command.rs` | Puts the `holdfast` command on a node |
 //! | `settings.rs` | The kubelet proxy's settings, and the flags of `convert` that choose them |
 //! | `change.rs` | Passes a change from the Job to the guard, and its outcome back |
 //! | `guard.rs` | Installs or removes the kubelet proxy, and rolls back on failure |
@@ -24,6 +25,7 @@ mod api_clients;
 mod cache_status;
 pub(crate) mod change;
 mod checks;
+mod command;
 pub(crate) mod files;
 mod guard;
 mod kubelet;
@@ -40,10 +42,11 @@ use tokio::time::{Instant, sleep};
 
 use self::change::Action;
 pub use self::checks::{MAX_CLOCK_SKEW, describe_skew};
+pub use self::command::DEFAULT_DIRECTORY as DEFAULT_COMMAND_DIRECTORY;
 pub use self::settings::{CacheOptions, CacheSetup};
 use crate::edge::{agent, name_servers};
 
-/// Where the host's file system is mounted in a pod that changes the kubelet.
+/// Where the host's file system is mounted in a pod that changes the host.
 pub const HOST_ROOT: &str = "/host";
 /// How often the Job and the guard check a condition that they are waiting for.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -66,6 +69,10 @@ pub enum Command {
         #[arg(long, value_name = "DIR", default_value = crate::keys::STATE_DIR)]
         state_dir: PathBuf,
     },
+    /// Put the holdfast command on this node
+    InstallCli(command::Options),
+    /// Remove the holdfast command
+    RemoveCli(command::Options),
     /// Install or replace the kubelet proxy, and point the kubelet at it
     InstallCache(change::Options),
     /// Point the kubelet back at kube-apiserver, and remove the kubelet proxy
@@ -81,6 +88,8 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Prepare(options) => checks::prepare(options).await,
         Command::CleanUp { state_dir } => agent::clear_state_dir(&state_dir),
+        Command::InstallCli(options) => command::install(&options),
+        Command::RemoveCli(options) => command::remove(&options),
         Command::InstallCache(options) => {
             enter_host_root()?;
             change::request(options, Action::Install).await

@@ -251,7 +251,13 @@ impl Store {
     pub fn usage(&self) -> Vec<Usage> {
         let index = self.index.lock();
         let collections = index.collections.iter();
-        collections.map(|(key, collection)| Usage { key: key.clone(), last_used: collection.last_used(), size: collection.size() }).collect()
+        collections
+            .map(|(key, collection)| Usage {
+                key: key.clone(),
+                last_used: collection.last_used(),
+                size: collection.size(),
+            })
+            .collect()
     }
 
     fn insert_entry(&self, index: &mut Index, key: &CacheKey, entry: Entry) {

@@ -22,9 +22,9 @@ use tracing::info;
 
 use self::pod_index::PodIndex;
 use self::site_index::SiteIndex;
-use super::site::Site;
 use super::node_record::{self, NodeRecord, NodeRecords};
 use super::notifier::KeyedNotifier;
+use super::site::Site;
 use super::{NodeInfo, NodeName, NodeRole, PodInfo, ResourceVersion, Uid, Update, watch_all};
 
 /// Pods are large, and a page is held in memory untrimmed.

@@ -228,7 +228,8 @@ impl SessionRegistry {
     /// Records what the node's agent reports about its kubelet proxy, for the `Session` resource.
     pub fn note_cache(&self, node: &NodeName, state: Option<CacheState>) {
         if let Some(session) = self.state.lock().local_sessions.get_mut(node) {
-            session.cache = state.map(|state| CacheState { missing: state.missing.as_deref().map(sanitize_report), ..state });
+            session.cache =
+                state.map(|state| CacheState { missing: state.missing.as_deref().map(sanitize_report), ..state });
         }
     }
 

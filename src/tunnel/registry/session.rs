@@ -105,7 +105,8 @@ impl Session {
 
         let cache = status.cache_complete.map_or("", |is_complete| if is_complete { "complete" } else { "incomplete" });
 
-        let cells = [&name, connected, &status.replica, &since, &round_trip, &status.agent_version, &status.site, cache];
+        let cells =
+            [&name, connected, &status.replica, &since, &round_trip, &status.agent_version, &status.site, cache];
         cells.map(|cell| if cell.is_empty() { "-" } else { cell }.to_owned())
     }
 

@@ -11,6 +11,7 @@ mod daemon_set;
 pub mod doctor;
 pub mod https;
 pub mod kubeadm;
+pub mod kubelet_proxy;
 mod load;
 pub mod local_api;
 mod node;

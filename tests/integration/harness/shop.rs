@@ -12,7 +12,10 @@ pub fn start() -> TestEnv {
     add_hosts(&[FRONT]);
     add_hosts(&[BACK]);
     let env = TestEnv::with_nodes(0);
-    env.sh("kubectl apply -f $ROOT/docs/shop.yaml; kubectl wait --for condition=Available deployments --all --timeout 2m").ok();
+    env.sh(
+        "kubectl apply -f $ROOT/docs/shop.yaml; kubectl wait --for condition=Available deployments --all --timeout 2m",
+    )
+    .ok();
     env
 }
 
@@ -30,7 +33,13 @@ fn find_container(name: &str) -> String {
 
 /// Runs a script in a container, without kube-apiserver.
 pub fn in_container(node: &str, name: &str, script: &str) -> Shell {
-    on(node, &format!("{}\nnsenter -t $pid -m -n -p /bin/env PATH=/bin:/usr/local/bin timeout 5 sh -ec '{script}'", find_container(name)))
+    on(
+        node,
+        &format!(
+            "{}\nnsenter -t $pid -m -n -p /bin/env PATH=/bin:/usr/local/bin timeout 5 sh -ec '{script}'",
+            find_container(name)
+        ),
+    )
 }
 
 /// The IDs of the node's running containers.

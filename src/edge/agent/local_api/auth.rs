@@ -61,8 +61,8 @@ fn bearer_token(request: &HttpRequest) -> Option<&str> {
 }
 
 /// The file is read for each request, so that the token can be changed without a restart.
-fn read_token(file: &Path) -> Result<String, StatusError> {
-    let unusable = |cause: &str| StatusError::new(503, format!("the agent's token file {} {cause}", file.display()));
+pub fn read_token(file: &Path) -> Result<String, StatusError> {
+    let unusable = |cause: &str| StatusError::new(503, format!("the token file {} {cause}", file.display()));
     let content = std::fs::read_to_string(file).map_err(|error| unusable(&format!("cannot be read: {error}")))?;
 
     let token = content.trim_start_matches(BYTE_ORDER_MARK).trim();

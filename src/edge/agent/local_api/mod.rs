@@ -4,11 +4,12 @@
 //! |---|---|
 //! | `GET /pods` | The node's pods, with the effect of queued requests |
 //! | `POST /openyurt.io/v1/namespaces/NS/pods/POD/VERB` | The pod's upgrade status after the request (`commands.rs`) |
+//! | `GET /status` | Since when the agent has been disconnected, and the queued requests |
 //! | `GET /healthz`, `GET /readyz` | Whether the agent is running, and whether it is connected |
 //! | `GET /version` | The agent's version |
 //! | `GET /metrics` | The agent's only metric, `holdfast_tasks` |
 //!
-//! The first two are subject to the checks in `auth.rs`. The others reveal nothing about the node's pods, and are open
+//! The first three are subject to the checks in `auth.rs`. The others reveal nothing about the node's pods, and are open
 //! to any process on the node.
 
 mod auth;
@@ -23,17 +24,31 @@ use std::time::Duration;
 use actix_web::dev::{Server, Service};
 use actix_web::web::{self, Data};
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer};
+use jiff::Timestamp;
 use prometheus::Registry;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::{Instrument, info_span};
 
+pub use self::auth::read_token;
 use super::pods::PodList;
 use super::{Agent, VERSION_PREFIX, pod_view};
 use crate::k8s::StatusError;
+use crate::upgrade_api::UpgradeCommand;
 use crate::web::{metrics, no_such_path, resource};
 
 /// How long open requests may take to finish when the agent stops.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The response to `/status`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AgentStatus {
+    /// `None` while the agent is connected to a server.
+    pub disconnected_since: Option<Timestamp>,
+    /// The requests that no server has answered yet, oldest first.
+    pub requests: Vec<UpgradeCommand>,
+}
 
 /// Returns the server, which runs once it is polled.
 pub fn serve(socket: TcpListener, agent: Arc<Agent>) -> anyhow::Result<Server> {
@@ -50,6 +65,7 @@ pub fn serve(socket: TcpListener, agent: Arc<Agent>) -> anyhow::Result<Server> {
             })
             .service(resource("/pods").route(web::get().to(list_pods)))
             .service(resource(commands::ROUTE).route(web::post().to(commands::handle)))
+            .service(resource("/status").route(web::get().to(status)))
             .route("/healthz", web::get().to(async || "ok\n"))
             .route("/version", web::get().to(version))
             .route("/readyz", web::get().to(readiness))
@@ -80,6 +96,15 @@ async fn list_pods(agent: Data<Agent>, request: HttpRequest) -> Result<HttpRespo
     let pending = agent.outbox.pending();
     let pods: Vec<_> = list.pods.iter().map(|pod| pod_view::with_pending(pod, &pending)).collect();
     Ok(HttpResponse::Ok().json(json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods})))
+}
+
+async fn status(agent: Data<Agent>, request: HttpRequest) -> Result<web::Json<AgentStatus>, StatusError> {
+    auth::authorize(&request, agent.api_token_file.as_deref())?;
+
+    let disconnected_since =
+        agent.connection.disconnected_for().and_then(|time| Timestamp::now().checked_sub(time).ok());
+    let requests = agent.outbox.pending().into_iter().map(|entry| entry.command).collect();
+    Ok(web::Json(AgentStatus { disconnected_since, requests }))
 }
 
 fn known_pods(agent: &Agent) -> Result<Arc<PodList>, StatusError> {

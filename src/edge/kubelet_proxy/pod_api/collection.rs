@@ -210,7 +210,8 @@ impl Collection {
         let Some(view) = self.view() else { return };
         let contents = &mut *self.contents();
 
-        let sources: Vec<_> = contents.sources.iter().map(|(name, source)| (name.clone(), source.json.clone())).collect();
+        let sources: Vec<_> =
+            contents.sources.iter().map(|(name, source)| (name.clone(), source.json.clone())).collect();
         for (name, json) in sources {
             if let Ok(slice) = serde_json::from_slice(&json) {
                 contents.show(&name, &slice, Some(&view), false);

@@ -113,7 +113,8 @@ impl PodApi {
 
     fn refusal(&self, caller: Option<&Caller>, cause: &anyhow::Error) -> Response<Body> {
         if caller.is_none() && self.upstream.outage().is_some() {
-            let message = "the node is offline, and this is not the token of a pod that reads the API through its cache";
+            let message =
+                "the node is offline, and this is not the token of a pod that reads the API through its cache";
             return response::error(StatusCode::UNAUTHORIZED, message);
         }
         response::unavailable(cause)

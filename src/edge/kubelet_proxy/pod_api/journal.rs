@@ -80,7 +80,8 @@ impl Journal {
         self.deletions.push_back(self.latest);
 
         // The newest stays however large it is, so that a watcher which keeps up never has to list.
-        while self.deletions.len() > MAX_DELETIONS || (self.deleted_bytes > MAX_DELETED_BYTES && self.deletions.len() > 1)
+        while self.deletions.len() > MAX_DELETIONS
+            || (self.deleted_bytes > MAX_DELETED_BYTES && self.deletions.len() > 1)
         {
             self.forget_oldest_deletion();
         }

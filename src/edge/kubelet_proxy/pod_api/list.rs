@@ -53,10 +53,14 @@ impl PodApi {
     pub(super) async fn list(&self, call: &Call<'_>, target: &Target, page: &Page) -> anyhow::Result<Answer> {
         if let Some((version, _)) = &page.after {
             let collection = self.in_memory(call.caller, target);
-            return Ok(Answer::Cloud(match collection.filter(|found| found.contents().journal.can_continue_from(*version)) {
-                Some(collection) => respond(&collection, page),
-                None => response::error(StatusCode::GONE, "the continue token has expired; list again from the start"),
-            }));
+            return Ok(Answer::Cloud(
+                match collection.filter(|found| found.contents().journal.can_continue_from(*version)) {
+                    Some(collection) => respond(&collection, page),
+                    None => {
+                        response::error(StatusCode::GONE, "the continue token has expired; list again from the start")
+                    }
+                },
+            ));
         }
 
         Ok(match self.open(call, target, page.may_be_stale).await? {
@@ -74,7 +78,9 @@ impl PodApi {
         let failure = match self.fetch_list(call.caller, call.token, target, may_be_stale).await {
             Ok(Fetched::Stored(collection)) => return Ok(Opened::Fresh(collection)),
             Ok(Fetched::NotKept) => return Ok(Opened::Failed(Answer::Forward)),
-            Ok(Fetched::Rejected(response)) if !is_temporary_failure(response.status()) => return Ok(to_answer(response)),
+            Ok(Fetched::Rejected(response)) if !is_temporary_failure(response.status()) => {
+                return Ok(to_answer(response));
+            }
             Ok(Fetched::Rejected(response)) => Ok(to_answer(response)),
             Err(error) => Err(error),
         };
@@ -108,7 +114,8 @@ impl PodApi {
             return Ok(Fetched::Rejected(Response::from_parts(head, body)));
         }
 
-        let (Ok(head), Ok(list)) = (serde_json::from_slice::<ListHead>(&body), serde_json::from_slice::<RawList>(&body))
+        let (Ok(head), Ok(list)) =
+            (serde_json::from_slice::<ListHead>(&body), serde_json::from_slice::<RawList>(&body))
         else {
             return Ok(Fetched::NotKept);
         };
@@ -117,7 +124,8 @@ impl PodApi {
         let item_kind = first_kind.unwrap_or_else(|| head.kind.trim_end_matches("List").into());
         let list_type = ListType { api_version: head.api_version, list_kind: head.kind, item_kind };
 
-        let collection = self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
+        let collection =
+            self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
         collection.replace(list_type, head.metadata.resource_version, list.objects());
         self.collections.lock().insert(key.clone(), collection.clone());
         self.enforce_disk_quota(&key);
@@ -165,7 +173,8 @@ fn respond(collection: &Collection, page: &Page) -> Response<Body> {
 
     let ListType { api_version, list_kind, .. } = &contents.list_type;
     let (api_version, kind) = (json!(api_version), json!(list_kind));
-    let mut chunks = vec![Bytes::from(format!(r#"{{"apiVersion":{api_version},"kind":{kind},"metadata":{metadata},"items":["#))];
+    let mut chunks =
+        vec![Bytes::from(format!(r#"{{"apiVersion":{api_version},"kind":{kind},"metadata":{metadata},"items":["#))];
     for (index, (_, json)) in objects.into_iter().enumerate() {
         chunks.extend((index > 0).then(|| Bytes::from_static(b",")));
         chunks.push(json.clone());

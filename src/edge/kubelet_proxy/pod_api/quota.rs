@@ -141,7 +141,7 @@ mod tests {
         };
         let caller = Caller { account: "kube-system/kube-proxy".into(), audiences: "api".into(), tier: Tier::System };
         let key = key_for(&caller, &target);
-        assert_eq!(key.0, "KEY");
+        assert_eq!(key.0, "systemreads-6a466717d7e73da70c6bd9d0-services-d7ad89c6438452161b947a96");
         assert!(is_system_list_of_services(&key));
 
         let other_audience = key_for(&Caller { audiences: "vault".into(), ..caller.clone() }, &target);

@@ -74,7 +74,10 @@ pub struct WatchOptions {
 #[derive(Debug, PartialEq)]
 pub enum Start {
     /// With an event for each object. In a watch list, a bookmark follows those.
-    Everything { is_watch_list: bool, may_be_stale: bool },
+    Everything {
+        is_watch_list: bool,
+        may_be_stale: bool,
+    },
     Now,
     /// After this resource version.
     After(String),
@@ -225,7 +228,8 @@ mod tests {
         let Some(Read::List(listed, page)) = parse(&format!("{slices}&limit=500&resourceVersion=0"), PROTOBUF) else {
             panic!("not a list")
         };
-        let watch = format!("{slices}&allowWatchBookmarks=true&resourceVersion=7&timeout=5m&timeoutSeconds=300&watch=true");
+        let watch =
+            format!("{slices}&allowWatchBookmarks=true&resourceVersion=7&timeout=5m&timeoutSeconds=300&watch=true");
         let Some(Read::Watch(watched, options)) = parse(&watch, "application/json") else { panic!("not a watch") };
 
         assert_eq!(listed, watched);
@@ -238,7 +242,9 @@ mod tests {
     fn discovery_and_single_objects_are_documents_in_json() {
         let aggregated = "application/vnd.kubernetes.protobuf;g=apidiscovery.k8s.io;v=v2, application/json";
         for path in ["/version", "/apis", "/apis/apps", "/api/v1", "/api/v1/nodes/n", "/api/v1/namespaces/shop"] {
-            let Some(Read::Document(target)) = parse(&format!("{path}?timeout=32s"), aggregated) else { panic!("{path}") };
+            let Some(Read::Document(target)) = parse(&format!("{path}?timeout=32s"), aggregated) else {
+                panic!("{path}")
+            };
             assert_eq!(target.query, "");
             assert_eq!(target.accept, "application/json;g=apidiscovery.k8s.io;v=v2,application/json");
         }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::pod_state::{PodState, PodStates};
 use super::services::{ServicePolicies, ServicePolicy};
+use crate::edge::pod_state::{PodState, PodStates};
 use crate::k8s::site::is_routable;
 use crate::k8s::{NodeName, Uid};
 use crate::keys::{self, label};

@@ -3,16 +3,24 @@
 //! The pods come from the kubelet's list and watch. Their states do not, because the cluster's copy is out of date after
 //! a reboot and during an outage. They come from the kubelet's own status writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::endpoints::DnsPod;
-use super::pod_state::{PodState, PodStates};
 use crate::edge::offline_api::{self, Accounts, Tier};
+use crate::edge::pod_state::{PodState, PodStates};
 use crate::k8s::Uid;
+
+/// A kubelet that starts reports each running pod with a readiness probe as not ready, until the probe has run. With the
+/// default period, that takes up to 10 s.
+const FIRST_PROBES: Duration = Duration::from_secs(15);
+/// A graceful shutdown that takes longer has been cancelled. The cluster must then learn that its pods need replacing.
+const MAX_SHUTDOWN: Duration = Duration::from_mins(15);
 
 #[derive(Clone)]
 pub struct LocalPod {
@@ -57,7 +65,9 @@ impl LocalPod {
 
 fn named_ports(pod: &Value) -> Vec<Value> {
     let ports = pod["spec"]["containers"][0]["ports"].as_array().into_iter().flatten();
-    ports.map(|port| json!({"name": port["name"], "port": port["containerPort"], "protocol": port["protocol"]})).collect()
+    ports
+        .map(|port| json!({"name": port["name"], "port": port["containerPort"], "protocol": port["protocol"]}))
+        .collect()
 }
 
 /// Where the kubelet got the status against which it computes its next patch.
@@ -68,6 +78,16 @@ pub enum ReadFrom {
     Proxy,
 }
 
+/// What to do with a status patch.
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Forward,
+    /// It is not a difference to the cluster's status, which it could therefore corrupt.
+    Refuse,
+    /// It must not reach the cluster yet, for this reason. The kubelet repeats it every 10 s.
+    HoldBack(&'static str),
+}
+
 pub struct LocalPods {
     pods: BTreeMap<Uid, LocalPod>,
     is_listed: bool,
@@ -75,11 +95,24 @@ pub struct LocalPods {
     states: Option<Arc<PodStates>>,
     /// The kubelet's last read of each pod, until its patch arrives.
     reads: BTreeMap<Uid, (PodState, ReadFrom)>,
+    /// The pods that were ready when the kubelet started, until it has confirmed that.
+    unprobed: BTreeSet<Uid>,
+    kubelet_started: Option<Instant>,
+    /// When the kubelet first stopped a pod because the node is shutting down.
+    shutdown_started: Option<Instant>,
 }
 
 impl LocalPods {
     pub fn new(states: Option<PodStates>) -> Self {
-        Self { pods: BTreeMap::new(), is_listed: false, states: states.map(Arc::new), reads: BTreeMap::new() }
+        Self {
+            pods: BTreeMap::new(),
+            is_listed: false,
+            states: states.map(Arc::new),
+            reads: BTreeMap::new(),
+            unprobed: BTreeSet::new(),
+            kubelet_started: None,
+            shutdown_started: None,
+        }
     }
 
     /// Takes the pods that an earlier process has stored.
@@ -124,13 +157,34 @@ impl LocalPods {
         self.reads.insert(uid, (state, source));
     }
 
-    /// Applies the kubelet's status patch. Returns `None` if the read that it follows is unknown.
-    pub fn note_patch(&mut self, uid: &Uid, status: &Value) -> Option<ReadFrom> {
-        let (read, source) = self.reads.remove(uid)?;
+    pub fn note_kubelet_start(&mut self, now: Instant) {
+        let states = self.states.iter().flat_map(|states| states.iter());
+        self.unprobed = states.filter(|(_, state)| state.ready).map(|(uid, _)| uid.clone()).collect();
+        self.kubelet_started = Some(now);
+        self.shutdown_started = None;
+    }
+
+    /// Applies the `status` of the kubelet's patch.
+    pub fn note_patch(&mut self, uid: &Uid, status: &Value, now: Instant) -> Verdict {
+        let Some((read, source)) = self.reads.remove(uid) else { return Verdict::Refuse };
+        let new = read.patched(status);
+
         if let Some(states) = &mut self.states {
-            Arc::make_mut(states).insert(uid.clone(), read.patched(status));
+            let only_loses_readiness = !new.ready && states.get(uid).is_some_and(|old| old.addresses == new.addresses);
+            let has_just_started = self.kubelet_started.is_some_and(|started| now - started < FIRST_PROBES);
+            if only_loses_readiness && has_just_started && self.unprobed.contains(uid) {
+                return Verdict::HoldBack("the kubelet has just started, and may not have probed the pod yet");
+            }
+            self.unprobed.remove(uid);
+            Arc::make_mut(states).insert(uid.clone(), new);
         }
-        Some(source)
+
+        // The pod would stay failed, and after a boot with no link no controller could replace it.
+        let is_shutdown = matches!(status["reason"].as_str(), Some("Terminated" | "NodeShutdown"));
+        if is_shutdown && now - *self.shutdown_started.get_or_insert(now) < MAX_SHUTDOWN {
+            return Verdict::HoldBack("the node is shutting down, and the pod is to start again when it boots");
+        }
+        if source == ReadFrom::ApiServer { Verdict::Forward } else { Verdict::Refuse }
     }
 
     /// Whether the kubelet has listed its pods since this process started.
@@ -191,15 +245,56 @@ mod tests {
         let till = Uid::from("till");
         pods.replace(listed_at("10.0.0.2"));
         assert!(!has(&pods, "10.0.0.2"));
-        assert_eq!(pods.note_patch(&till, &status("10.0.0.3")), None, "a patch means nothing without its read");
+        assert_eq!(pods.note_patch(&till, &status("10.0.0.3"), Instant::now()), Verdict::Refuse);
+        assert!(!has(&pods, "10.0.0.3"), "a patch means nothing without its read");
 
         pods.note_read(till.clone(), PodState::default(), ReadFrom::Proxy);
-        assert_eq!(pods.note_patch(&till, &status("10.0.0.3")), Some(ReadFrom::Proxy));
+        assert_eq!(pods.note_patch(&till, &status("10.0.0.3"), Instant::now()), Verdict::Refuse);
 
         // The link returns, and the cluster still has the old address.
         pods.replace(listed_at("10.0.0.2"));
         pods.note_read(till, PodState::of(&status("10.0.0.2")), ReadFrom::ApiServer);
         assert!(has(&pods, "10.0.0.3") && !has(&pods, "10.0.0.2"));
+    }
+
+    /// What becomes of a patch to a ready pod, this long after the kubelet has started.
+    fn patch(pods: &mut LocalPods, status_patch: Value, after: Duration) -> Verdict {
+        pods.note_read("till".into(), PodState::of(&status("10.0.0.2")), ReadFrom::ApiServer);
+        pods.note_patch(&"till".into(), &status_patch, pods.kubelet_started.unwrap() + after)
+    }
+
+    fn after_kubelet_restart() -> LocalPods {
+        let mut pods = LocalPods::new(None);
+        pods.replace(listed_at("10.0.0.2"));
+        pods.note_kubelet_start(Instant::now());
+        pods
+    }
+
+    #[test]
+    fn restarted_kubelet_makes_no_pod_unready_before_it_has_probed() {
+        let mut pods = after_kubelet_restart();
+        let unready = json!({"conditions": [{"type": "Ready", "status": "False"}]});
+        let is_ready = |pods: &LocalPods| pods.states().unwrap()[&Uid::from("till")].ready;
+
+        assert!(matches!(patch(&mut pods, unready.clone(), Duration::ZERO), Verdict::HoldBack(_)));
+        assert!(is_ready(&pods));
+        assert_eq!(patch(&mut pods, unready.clone(), FIRST_PROBES), Verdict::Forward);
+        assert!(!is_ready(&pods));
+
+        let mut probed = after_kubelet_restart();
+        assert_eq!(patch(&mut probed, json!({}), Duration::ZERO), Verdict::Forward);
+        assert_eq!(patch(&mut probed, unready, Duration::ZERO), Verdict::Forward);
+    }
+
+    #[test]
+    fn shutdown_stops_a_pods_traffic_but_is_kept_from_the_cluster_unlike_an_eviction() {
+        let mut pods = after_kubelet_restart();
+        let failed = |reason: &str| json!({"phase": "Failed", "reason": reason});
+
+        assert!(matches!(patch(&mut pods, failed("Terminated"), Duration::ZERO), Verdict::HoldBack(_)));
+        assert!(!has(&pods, "10.0.0.2"));
+        assert_eq!(patch(&mut pods, failed("Evicted"), Duration::ZERO), Verdict::Forward);
+        assert_eq!(patch(&mut pods, failed("Terminated"), MAX_SHUTDOWN), Verdict::Forward);
     }
 
     #[test]

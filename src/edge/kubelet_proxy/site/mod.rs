@@ -6,7 +6,6 @@
 //! | File | Purpose |
 //! |---|---|
 //! | `mod.rs` | Holds that knowledge, and publishes it as a [`SiteView`] |
-//! | `pod_state.rs` | A pod's addresses and readiness, and how a status patch changes them |
 //! | `local_pods.rs` | This node's own pods |
 //! | `membership.rs` | Reads who the neighbours are, and keeps a task running for each |
 //! | `reports.rs` | The protocol between neighbours |
@@ -18,7 +17,6 @@ pub mod endpoints;
 pub mod local_pods;
 pub mod membership;
 mod peer;
-pub mod pod_state;
 pub mod reports;
 pub mod services;
 
@@ -35,10 +33,10 @@ use tokio::time::{Instant, sleep, timeout};
 use self::endpoints::{Member, SiteView, Source};
 use self::local_pods::LocalPods;
 use self::peer::Peer;
-use self::pod_state::PodStates;
 use self::services::{ServicePolicies, ServicePolicy};
 use super::boot_files::BootFiles;
 use super::upstream::Upstream;
+use crate::edge::pod_state::PodStates;
 use crate::edge::proxy_status::{Contact, NeighbourStatus};
 use crate::k8s::NodeName;
 use crate::k8s::site::Site;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::endpoints::{Member, Source};
-use super::pod_state::PodStates;
+use crate::edge::pod_state::PodStates;
 use crate::edge::proxy_status::Contact;
 
 /// How long both connections must be down. A connection that is merely opened again takes less.
@@ -118,7 +118,10 @@ mod tests {
         let mut peer = reporting(now);
         peer.note_proxy_lost(now);
 
-        assert_eq!(settle(&mut peer, now, false), (Source::EarlierReport(Arc::default()), Source::Report(Arc::default())));
+        assert_eq!(
+            settle(&mut peer, now, false),
+            (Source::EarlierReport(Arc::default()), Source::Report(Arc::default()))
+        );
         assert_eq!(peer.member(now + CLUSTER_CATCH_UP).online, Source::Slice);
     }
 

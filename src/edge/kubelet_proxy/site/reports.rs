@@ -19,8 +19,8 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tracing::{debug, info, instrument, warn};
 
 use super::SiteState;
-use super::pod_state::PodStates;
 use crate::edge::kubelet_proxy::credentials::KubeletCredentials;
+use crate::edge::pod_state::PodStates;
 use crate::k8s::NodeName;
 use crate::k8s::site::Neighbour;
 use crate::net::per_address::PerAddress;
@@ -120,7 +120,7 @@ impl Reports {
     }
 
     /// Keeps the site's state informed about one neighbour. It never returns.
-    #[instrument(name = "neighbour", skip_all, fields(name = %neighbour.name))]
+    #[instrument(name = "neighbour", skip_all, fields(node = %neighbour.name))]
     pub async fn follow(self: Arc<Self>, neighbour: Neighbour) {
         tokio::join!(self.follow_proxy(&neighbour), self.follow_kubelet(&neighbour));
     }

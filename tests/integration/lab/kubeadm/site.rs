@@ -14,8 +14,14 @@ fn start_upstream_dns() -> Background {
 /// Waits until twenty calls in a row from the till succeed, and are answered by exactly these nodes.
 #[track_caller]
 fn wait_for_backends(service: &str, nodes: &[&str]) {
-    let calls = format!("for i in $(seq 20); do wget -qO- {service}; done >/tmp/answers; sort -u /tmp/answers");
+    let calls =
+        format!("for i in $(seq 20); do timeout 1 wget -qO- {service}; done >/tmp/answers; sort -u /tmp/answers");
     wait_for(|| in_container(FRONT, "till", &calls).wait_until_ok(), |answers| *answers == nodes.join("\n"));
+}
+
+fn keep_calling(url: &str) -> Background {
+    on(FRONT, &format!("curl -fsS -m 2 {url}")).wait_until_ok();
+    on(FRONT, &format!("while sleep 0.1; do curl -fsS -m 2 {url} || echo failed; done")).spawn()
 }
 
 fn address_of_db() -> String {
@@ -30,7 +36,7 @@ fn assert_every_kind_of_service_works(env: &TestEnv) {
     wait_for_backends("192.168.101.12:30080", &[FRONT, BACK]);
     in_container(FRONT, "till", "nslookup -type=a udp.test. in-site").wait_for_output("192.0.2.1");
     in_container(FRONT, "till", &format!("nslookup -type=a headless.{domain}")).wait_for_output(&address_of_db());
-    in_container(FRONT, "reader", "wget -qO- db/tea").wait_for_output("tea");
+    in_container(FRONT, "reader", "timeout 2 wget -qO- db/tea").wait_for_output("tea");
     in_container(FRONT, "reader", "cat /tmp/list").wait_for_output("configmap/prices");
 }
 
@@ -41,10 +47,9 @@ pub fn keeps_serving_through_outages() {
     env.sh("kubectl wait --for condition=Ready pods --all --timeout 2m").ok();
 
     // kube-proxy moves over while a Service is being called.
-    let db = format!("http://{}/tea", text(&env.get("service db")["spec"]["clusterIP"]));
-    let count_calls = format!("while sleep 0.1; do curl -fsS -m 2 {db} || echo failed; echo; done");
-    on(FRONT, &format!("curl -fsS -m 2 {db}")).wait_until_ok();
-    let calls_by_address = on(FRONT, &count_calls).spawn();
+    let address_of = |service: &str| text(&env.get(&format!("service {service}"))["spec"]["clusterIP"]);
+    let db = format!("http://{}/tea", address_of("db"));
+    let calls_by_address = keep_calling(&db);
     assert_has(&shop::convert_site("").ok(), "put it in the site shop");
     let sales = Sales::once_selling();
     assert_lacks(&calls_by_address.log(), "failed");
@@ -84,35 +89,34 @@ pub fn keeps_serving_through_outages() {
 
     let sales = Sales::once_selling();
     let containers = [FRONT, BACK].map(shop::containers);
-    for node in [FRONT, BACK] {
-        on(node, "pkill -9 -f '^holdfast cache'").ok();
-        shop::wait_for_link(node, false);
+    let status = on(FRONT, "holdfast local status").ok();
+    for part in ["down since 20", "ready", "shop", "s1-2 (192.168.101.12) answers", "in 364 days"] {
+        assert_has(&status, part);
     }
-    let containers_of_others = |node| {
-        let before: Vec<_> = containers.iter().flat_map(|ids| ids.lines()).collect();
-        shop::containers(node).lines().filter(|id| !before.contains(id)).count()
-    };
-    sales.assert_none_failed();
+    assert_has(&on(BACK, "holdfast local pods | grep ' db-'").ok(), &format!("yes     {}", address_of_db()));
+    assert_eq!(on(FRONT, "holdfast local logs till --tail 1").ok(), "sold tea 2.50");
 
     lab("heal s1");
     let slice_has = |address: &str| {
         let query = r#"jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].addresses}"#;
-        env.sh(format!("kubectl get endpointslices -l kubernetes.io/service-name=db -o '{query}'")).wait_for_output(address)
+        env.sh(format!("kubectl get endpointslices -l kubernetes.io/service-name=db -o '{query}'"))
+            .wait_for_output(address)
     };
     slice_has(&address_of_db());
     env.sh("kubectl wait --for condition=Ready pods,nodes --all --timeout 2m").ok();
     in_container(FRONT, "till", "nslookup -type=a upstream.test.").wait_for_output("192.0.2.2");
     sales.assert_none_failed();
-    assert_eq!([FRONT, BACK].map(containers_of_others), [1, 1], "only the killed proxies have restarted");
+    assert_eq!([FRONT, BACK].map(shop::containers), containers, "no container has restarted");
 
     // kube-proxy moves back, and follows the cluster again.
-    let calls_by_address = on(FRONT, &count_calls).spawn();
+    let calls_by_address = keep_calling(&address_of("on-node"));
     sh(format!("holdfast revert --yes --nodes {FRONT},{BACK}")).ok();
     env.sh("kubectl create service clusterip later --tcp 80").ok();
-    let later = text(&env.get("service later")["spec"]["clusterIP"]);
-    on(FRONT, &format!("curl -v -m 2 {later}")).wait_for_failure("Connection refused");
+    on(FRONT, &format!("curl -v -m 2 {}", address_of("later"))).wait_for_failure("Connection refused");
     assert_lacks(&calls_by_address.log(), "failed");
-    assert_lacks(&on(FRONT, "ip address; ls /run; pgrep -af bin/kube-prox[y]").ok(), "169.254.72.70");
+    let leftovers = on(FRONT, "ip address; ls /run /usr/local/{bin,lib}; pgrep -af bin/kube-prox[y]").ok();
+    assert_lacks(&leftovers, "169.254.72.70");
+    assert_lacks(&leftovers, "holdfast");
     sh("kubectl -n kube-system get daemonset holdfast-dns").fails_with("not found");
 }
 

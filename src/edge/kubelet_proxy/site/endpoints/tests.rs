@@ -38,7 +38,8 @@ fn with_policy(mut view: SiteView, policy: ServicePolicy) -> SiteView {
 
 fn ready_addresses(view: &SiteView, mut slice: Value) -> Vec<String> {
     view.rewrite(&mut slice, true);
-    let ready = slice["endpoints"].as_array().unwrap().iter().filter(|endpoint| endpoint["conditions"]["ready"] == true);
+    let ready =
+        slice["endpoints"].as_array().unwrap().iter().filter(|endpoint| endpoint["conditions"]["ready"] == true);
     ready.map(|endpoint| endpoint["addresses"][0].as_str().unwrap().to_owned()).collect()
 }
 
