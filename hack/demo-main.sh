@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # The steps of hack/demo, which sources this.
 
+till() { kubectl get pods -l app=till --field-selector "spec.nodeName=$1" -o "jsonpath={.items[*]$2}"; }
+running() { till "$1" '.status.containerStatuses[?(@.ready==true)].image'; }
+
 step "A renamed port keeps its NodePort"
 node_port() { kubectl get service web -o 'jsonpath={.spec.ports[0].nodePort}'; }
 show kubectl create service nodeport web --tcp 80

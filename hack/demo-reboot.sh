@@ -1,40 +1,45 @@
 # shellcheck shell=bash
 # The steps of hack/demo --offline-reboot, which sources this.
 
-step "Only s1-1 gets the kubelet proxy"
-show holdfast convert --yes --edge-nodes s1-1 --offline-reboot
+on_node() { lab in "$1" holdfast local "${@:2}"; } # NODE COMMAND...
+last_call() { on_node s1-1 logs till --tail 1; }
+till_state() { on_node s1-1 pods | grep ' till-'; }
+calls() { on_node s1-1 logs till | grep -c "^$1" || true; } # START_OF_LINE
 
-step "Starting a DaemonSet, and a Deployment with a ConfigMap, a Secret and a token on each edge node"
-show kubectl apply -f "$ROOT/docs/till.yaml" -f "$ROOT/docs/shop.yaml"
-show kubectl rollout status deployment/shop --timeout 2m
-await box:1 running s1-1
-await box:1 running s2-1
-
-# Asks containerd, since kube-apiserver will hear from neither node.
-containers_on() { # NODE
-  local ctr=(lab in "$1" ctr -n k8s.io) task
-  for task in $("${ctr[@]}" tasks list -q); do
-    "${ctr[@]}" containers info "$task" | grep -F '"io.kubernetes.container.name"' | cut -d'"' -f4 || true
-  done | grep -v kube-proxy | sort | paste -sd' ' | sed 's/.*/[&]/'
+# Prints how the till has fared since `start_counting`, and fails if any call did.
+start_counting() { sold=$(calls sold) failed=$(calls failed); }
+expect_no_failure() { # WHEN
+  sleep 5
+  local now_sold=$(($(calls sold) - sold)) now_failed=$(($(calls failed) - failed))
+  echo "$1: $now_sold calls succeeded, and $now_failed failed"
+  expect "the till kept selling" "[$now_failed failed, $((now_sold > 0))]" "[0 failed, 1]"
 }
-local_api() { lab in s1-1 curl -sS http://127.0.0.1:10267/pods; }
-# The agent's list follows a few seconds behind, and only what it has by the cut can survive.
-await '"name":"shop-' local_api
 
-step "The link fails, and then the power"
-for site in s2 s1; do
-  show lab cut $site
-  show lab reboot $site-1
-done
-await "[agent cache main shop]" containers_on s1-1
-echo "containers on s1-1: $(containers_on s1-1)"
-await '"name":"shop-' local_api
-expect "the agent, the DaemonSet's pod and the Deployment's run again" "$(containers_on s1-1)" "[agent cache main shop]"
-expect "GET /pods answers" "$(local_api)" '"kind":"PodList"'
-expect "without the kubelet proxy, s2-1 runs nothing" "$(containers_on s2-1)" "[]"
+step "Opening the shop: a till on s1-1 that calls its database on s1-2 by name, five times a second"
+show kubectl apply -f "$ROOT/docs/shop.yaml"
+await sold last_call
+start_counting
+
+step "The link to the cloud is cut"
+show lab cut s1
+await "down since" on_node s1-1 status
+expect_no_failure "Since before the cut"
+
+step "The power fails, and returns while the link is still down"
+show lab power-off s1-1
+show lab power-off s1-2
+show lab boot s1-2
+show lab boot s1-1
+booted=$SECONDS
+await yes till_state
+await sold last_call
+echo "The till is selling again, $((SECONDS - booted)) s after its node has booted. $(calls failed) calls failed while the pods started."
+start_counting
+show lab in s1-1 holdfast local status
+show lab in s1-2 holdfast local pods
 
 step "The link returns"
 show lab heal s1
-show lab heal s2
-await "[agent main shop]" containers_on s2-1
-show kubectl wait --for condition=Ready node/s1-1 node/s2-1 --timeout 2m
+await "True True" kubectl get nodes s1-1 s1-2 -o 'jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}'
+show kubectl wait --for condition=Ready pods --all --timeout 2m
+expect_no_failure "Since the shop came back"

@@ -16,6 +16,7 @@ mod memory;
 mod node_ports;
 mod rollout;
 mod service_update;
+mod site;
 mod soak;
 mod tunnel;
 
@@ -60,6 +61,7 @@ fn main() {
         "memory" => memory::measure(),
         "rest" => idle::measure(),
         "cache" => kubelet_proxy::measure(),
+        "site" => site::measure(),
         "fleet" => large_cluster::measure(),
         "rollout" => rollout::measure(),
         "soak" => soak::run(),

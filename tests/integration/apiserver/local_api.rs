@@ -34,6 +34,29 @@ fn on_site_operator_sees_and_upgrades_this_nodes_pods_only() {
 }
 
 #[test]
+fn local_commands_queue_an_upgrade_while_the_node_is_offline() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let (till, pod) = start_with_upgrade_available(&env, node);
+    let local = |command: &str| node.sh(&format!("env -u KUBECONFIG holdfast local {command}"));
+    assert_has(&local("status").ok(), "up\n");
+
+    node.go_offline();
+    assert_has(&local(&format!("pods -n {}", env.namespace)).ok(), "Available");
+    assert_has(&local(&format!("upgrade {}/TILL", env.namespace)).ok(), "the upgrade is queued");
+    local("upgrade kiosk").fails_with("this node has no pod \"kiosk\"");
+    let status = local("status").ok();
+    assert_has(&status, "down since");
+    assert_has(&status, &format!("upgrade {}/{pod}", env.namespace));
+    till.assert_not_deleted(&pod);
+
+    node.reconnect();
+    till.wait_for_image(node, "box:2");
+    wait_for(|| local("status -o json").json(), |status| status["agent"]["requests"] == json!([]));
+    local("status --agent-port 1").fails_with("run this on an edge node");
+}
+
+#[test]
 fn token_file_closes_the_api_to_other_callers() {
     let env = TestEnv::with_nodes(0);
     env.sh("echo sesame >$HERE/api-token").ok();
@@ -41,4 +64,7 @@ fn token_file_closes_the_api_to_other_callers() {
     let call = |token: &str| sh(format!("curl -H 'Authorization: Bearer {token}' http://127.0.0.1:20268/pods"));
     wait_for(|| call("wrong").try_reply(), Result::is_ok).unwrap().is(401, "Status");
     call("sesame").reply().is(503, "has not yet heard");
+
+    env.sh("holdfast local pods --agent-port 20268").fails_with("name its file with --token-file");
+    env.sh("holdfast local pods --agent-port 20268 --token-file $HERE/api-token").fails_with("has not yet heard");
 }

@@ -127,6 +127,36 @@ fn watch_of_a_pod_stays_open_and_misses_nothing_while_the_link_flaps() {
 }
 
 #[test]
+fn pod_is_served_while_its_token_is_rejected_and_the_disk_cannot_be_written() {
+    let env = TestEnv::with_nodes(1);
+    let proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let (pod, token) = start_viewer(&env, &proxy);
+    let maps = env.path("/api/v1", "configmaps");
+    let watch = proxy.curl(&token, "", &format!("{maps}?watch=1")).spawn();
+    watch.wait_for_log("ADDED");
+
+    sh("until rm -r $DIR/objects && touch $DIR/objects; do :; done").env("DIR", &proxy.directory).ok();
+    env.sh("kubectl create configmap first").ok();
+    watch.wait_for_log("first");
+    wait_for_text(|| proxy.status()["cache"].to_string(), "cannot be written");
+
+    // To kube-apiserver, the token of an account that was created anew is like one that has expired.
+    proxy.set_link(false);
+    env.sh(
+        "kubectl delete serviceaccount viewer; kubectl create serviceaccount viewer; kubectl create configmap second",
+    )
+    .ok();
+    let direct =
+        format!("kubectl --kubeconfig /dev/null -s https://10.77.0.1:6443 --insecure-skip-tls-verify --token {token}");
+    sh(format!("{direct} get --raw /version")).wait_for_failure("logged in");
+    proxy.set_link(true);
+    assert_lacks(&proxy.get(&token, &maps).is(200, "first").to_string(), "second");
+
+    proxy.issue_token(&pod, json!({}));
+    assert_lacks(&watch.wait_for_log("second"), "ERROR");
+}
+
+#[test]
 fn pod_that_reads_too_much_is_forwarded_and_costs_no_other_its_cache() {
     let env = TestEnv::with_nodes(1);
     let proxy = KubeletProxy::start(&env, &env.nodes[0]);

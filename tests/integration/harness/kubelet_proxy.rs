@@ -40,7 +40,7 @@ impl KubeletProxy {
         self.kill();
         let (node, site_file) = (&self.node, self.node.file("/var/lib/holdfast/site.json"));
         let command = format!(
-            "exec nsenter --net=/run/netns/lab-{node} {wrapper} ${{BENCH_BINARY:-holdfast}} cache \
+            "exec nsenter --net=/run/netns/lab-{node} {wrapper} holdfast cache \
             --server https://10.77.0.1:{LINK_PORT} --kubelet-certificate $PKI/{node}.crt,$PKI/{node}.key \
             --tls-dir $DIR/tls --objects-dir $DIR/objects --runtime-dir $DIR/run --site-file {} \
             --pod-api-address 169.254.72.70:10273 --offline-api {}/system",
@@ -59,11 +59,6 @@ impl KubeletProxy {
     #[track_caller]
     pub fn wait_for_log(&self, part: &str) {
         self.process.as_ref().unwrap().wait_for_log(part);
-    }
-
-    #[allow(dead_code, reason = "only the benchmarks use it")]
-    pub fn pid(&self) -> u32 {
-        self.process.as_ref().unwrap().pid()
     }
 
     /// The test's namespace, whose service account `system` is treated like kube-proxy's.
@@ -111,8 +106,7 @@ impl KubeletProxy {
         let containers = json!([{"name": "main", "image": "lab.local/box:1"}]);
         let for_vault = json!({"serviceAccountToken": {"path": "token", "audience": "vault"}});
         let volumes = json!([{"name": "vault", "projected": {"sources": [for_vault]}}]);
-        let spec =
-            json!({"nodeName": self.node.0, "serviceAccountName": account, "containers": containers, "volumes": volumes});
+        let spec = json!({"nodeName": self.node.0, "serviceAccountName": account, "containers": containers, "volumes": volumes});
         let metadata = json!({"generateName": format!("{account}-"), "labels": labels});
         let pod = create(&env.path("/api/v1", "pods"), &json!({"metadata": metadata, "spec": spec}));
 

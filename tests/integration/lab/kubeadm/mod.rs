@@ -2,4 +2,4 @@
 
 mod gateway;
 mod offline_reboot;
-mod site;
+pub mod site;

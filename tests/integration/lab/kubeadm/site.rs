@@ -5,7 +5,7 @@ use crate::harness::shop::{self, BACK, FRONT, Sales, in_container, lab};
 use crate::harness::*;
 
 /// A name server for the hosts, which only a site with a link can reach.
-fn start_upstream_dns() -> Background {
+pub fn start_upstream_dns() -> Background {
     let corefile = ".:53 {\nbind 10.78.0.1\nhosts {\n192.0.2.2 upstream.test\n}\n}";
     std::fs::write(lab_dir().join("Corefile"), corefile).unwrap();
     sh("exec $LAB_TOOLS/coredns/bin/coredns -conf Corefile").spawn()
@@ -40,6 +40,27 @@ fn assert_every_kind_of_service_works(env: &TestEnv) {
     in_container(FRONT, "reader", "cat /tmp/list").wait_for_output("configmap/prices");
 }
 
+fn doctor_names_what_would_not_come_back(env: &TestEnv) {
+    let pod = |name: &str, node: &str| {
+        json!({"metadata": {"name": name, "labels": {"app": name}}, "spec": {
+            "nodeName": node,
+            "terminationGracePeriodSeconds": 0,
+            "containers": [{"name": "main", "image": "lab.local/box:1", "imagePullPolicy": "Always"}],
+        }})
+    };
+    create(&env.path("/api/v1", "pods"), &pod("kiosk", FRONT));
+    create(&env.path("/api/v1", "pods"), &pod("billing", "cp-1"));
+    env.sh("kubectl expose pod billing --port 80").ok();
+
+    let kiosk = format!("Always: {}/kiosk", env.namespace);
+    doctor::wait_for_findings(&[
+        ("outages warning", &kiosk, "IfNotPresent"),
+        ("outages warning", "/billing (site shop)", "run one of their pods"),
+        ("outages warning", "/till", "holdfast.dev/offline-api=true"),
+    ]);
+    env.sh("kubectl delete pods kiosk billing; kubectl delete service billing").ok();
+}
+
 pub fn keeps_serving_through_outages() {
     let _upstream_dns = start_upstream_dns();
     let env = shop::start();
@@ -60,6 +81,11 @@ pub fn keeps_serving_through_outages() {
     assert_every_kind_of_service_works(&env);
     in_container(FRONT, "till", "nslookup -type=a upstream.test.").wait_for_output("192.0.2.2");
     wait_for(|| sh("holdfast nodes").ok(), |table| table.matches("shop   complete").count() == 2);
+    doctor_names_what_would_not_come_back(&env);
+
+    // The command needs nothing of the host but a shell.
+    sh(format!("mkdir -p bare/{{bin,usr}}; cp /bin/busybox bare/bin/sh; cp -a {FRONT}/usr/local bare/usr")).ok();
+    assert_has(&sh("chroot bare /usr/local/bin/holdfast --version").ok(), "holdfast");
 
     lab("cut s1");
     wait_for_backends("everywhere", &[FRONT, BACK]);

@@ -4,3 +4,4 @@ mod egress;
 mod install;
 mod load_balancer;
 mod nodes;
+mod site;
