@@ -74,24 +74,25 @@ pub fn serve(
             .wrap_fn(move |request, service| meter_request(request, service, draining.is_cancelled()));
         let app = app.into_factory().map_err(|error| error.error_response());
 
+        let until_stopping = move || {
+            let stopping = stopping.clone();
+            async move { stopping.notified().await }
+        };
         let http = HttpService::build()
             .keep_alive(KEEP_ALIVE)
             .client_request_timeout(HEAD_TIMEOUT)
             .client_disconnect_timeout(DISCONNECT_TIMEOUT)
             // Otherwise a watch whose client has gone would stay until its next event.
             .h1_allow_half_closed(false)
-            .graceful_shutdown_signal(move || {
-                let stopping = stopping.clone();
-                async move { stopping.notified().await }
-            })
+            .graceful_shutdown_signal(until_stopping.clone())
             .on_connect_ext(add_connection_data)
             .h1(map_config(app, |()| AppConfig::default()));
 
         fn_factory(move || {
-            let tls = tls.clone();
+            let (tls, until_stopping) = (tls.clone(), until_stopping.clone());
             ServiceFactory::<(HttpStream, _)>::new_service(&http, ()).map_ok(move |http| {
                 let http = Rc::new(http);
-                fn_service(move |tcp| serve_connection(tcp, tls.clone(), http.clone()))
+                fn_service(move |tcp| serve_connection(tcp, tls.clone(), http.clone(), until_stopping()))
             })
         })
     };
@@ -103,6 +104,7 @@ async fn serve_connection(
     tcp: TcpStream,
     tls: Option<TlsAcceptor>,
     http: Rc<impl Service<(HttpStream, Option<std::net::SocketAddr>)>>,
+    stopping: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let peer = tcp.peer_addr()?;
     tcp.set_nodelay(true)?;
@@ -117,7 +119,11 @@ async fn serve_connection(
                 let mut stream = Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??);
                 // kube-apiserver also keeps a connection that it opened and then did not need. actix-web would close that
                 // after HEAD_TIMEOUT, and a review that was sent at that moment would be lost.
-                timeout(KEEP_ALIVE, stream.fill_buf()).await??;
+                tokio::select! {
+                    biased;
+                    first_bytes = timeout(KEEP_ALIVE, stream.fill_buf()) => first_bytes??,
+                    () = stopping => return Ok(()),
+                };
                 Either::Left(stream)
             }
             None => Either::Right(socket),

@@ -53,7 +53,7 @@ use anyhow::{Context, bail};
 use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -66,7 +66,6 @@ use self::metrics::INFO;
 pub use self::metrics::name as metric_name;
 use self::pod_api::{PodApi, Tokens};
 use self::site::SiteState;
-use self::site::local_pods::LocalPods;
 use self::site::membership::Membership;
 use self::site::reports::Reports;
 use self::status::Reporter;
@@ -245,7 +244,7 @@ async fn start_pod_api(
 /// A kubeconfig that cannot be read says nothing, since the kubelet goes on with the one that it has loaded.
 fn note_if_bypassed(site: &SiteState, kubeconfig: Option<&Path>) {
     if kubeconfig.is_some_and(|path| path.exists() && !Kubeconfig::points_at_cache(path)) {
-        site.update_pods(LocalPods::note_bypass);
+        site.update_pods(|pods| pods.note_bypass(Instant::now()));
     }
 }
 

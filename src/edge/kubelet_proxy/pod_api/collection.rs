@@ -56,6 +56,8 @@ pub struct Contents {
     pub failure: Option<Value>,
     /// In bytes.
     pub size: usize,
+    /// What the objects are rewritten with, if they are slices.
+    view: Option<Arc<SiteView>>,
     /// By `NAMESPACE/NAME`.
     sources: BTreeMap<String, Source>,
 }
@@ -67,10 +69,10 @@ impl Contents {
         self.journal.version_of(name)
     }
 
-    /// Gives callers the object as it is in `view`. Without `is_new`, it does so only if the view has changed it.
-    fn show(&mut self, name: &str, object: &Value, view: Option<&SiteView>, is_new: bool) {
+    /// Gives callers the object as it is in the view. Without `is_new`, it does so only if the view has changed it.
+    fn show(&mut self, name: &str, object: &Value, is_new: bool) {
         let Some(source) = self.sources.get_mut(name) else { return };
-        let rewritten = view.and_then(|view| {
+        let rewritten = self.view.as_ref().and_then(|view| {
             let mut slice = object.clone();
             view.rewrite(&mut slice, self.upstream_version.is_some());
             (slice != *object).then_some(slice)
@@ -133,14 +135,9 @@ impl Collection {
         self.target.resource == Some(KnownResource::EndpointSlices)
     }
 
-    fn view(&self) -> Option<Arc<SiteView>> {
-        self.is_rewritten().then(|| self.site.view())
-    }
-
     /// Takes a list from kube-apiserver. Watchers get the differences as events.
     pub fn replace(&self, list_type: ListType, version: String, objects: impl Iterator<Item = Value>) {
-        let view = self.view();
-        let contents = &mut *self.contents();
+        let contents = &mut *self.refreshed();
         contents.upstream_version = Some(version);
         contents.list_type = list_type.clone();
 
@@ -149,7 +146,7 @@ impl Collection {
             let object = normalized(object, &list_type);
             listed.insert(name_of(&object));
             self.note_service(&object);
-            insert(contents, &object, view.as_deref());
+            insert(contents, &object);
             stored_form(object, &list_type)
         });
         // An empty list needs its type too.
@@ -166,8 +163,7 @@ impl Collection {
 
     /// Fills a new collection with what the store has. Returns false if that is nothing.
     pub fn restore(&self, stored: &[Vec<u8>]) -> bool {
-        let view = self.view();
-        let contents = &mut *self.contents();
+        let contents = &mut *self.refreshed();
 
         let mut has_any = false;
         for mut object in stored.iter().filter_map(|json| serde_json::from_slice::<Value>(json).ok()) {
@@ -175,7 +171,7 @@ impl Collection {
             let Some(Ok(list_type)) = list_type.map(ListType::deserialize) else { continue };
 
             if object["metadata"]["namespace"] != "/" {
-                insert(contents, &normalized(object, &list_type), view.as_deref());
+                insert(contents, &normalized(object, &list_type));
             }
             contents.list_type = list_type;
             has_any = true;
@@ -185,15 +181,14 @@ impl Collection {
 
     /// Takes an event of kube-apiserver's watch, other than an error.
     pub fn apply(&self, Event { kind, object }: Event) {
-        let view = self.view();
-        let contents = &mut *self.contents();
+        let contents = &mut *self.refreshed();
         contents.upstream_version = Some(resource_version_of(&object).to_owned());
 
         let object = normalized(object, &contents.list_type);
         match kind {
             EventKind::Added | EventKind::Modified => {
                 self.note_service(&object);
-                insert(contents, &object, view.as_deref());
+                insert(contents, &object);
                 self.store.put(&self.key, stored_form(object, &contents.list_type));
             }
             EventKind::Deleted => {
@@ -205,19 +200,31 @@ impl Collection {
         self.changed.send_replace(());
     }
 
-    /// Rewrites every slice for the site as it is now.
+    /// Rewrites the slices for the site as it is now.
     pub fn refresh(&self) {
-        let Some(view) = self.view() else { return };
-        let contents = &mut *self.contents();
+        drop(self.refreshed());
+    }
 
-        let sources: Vec<_> =
-            contents.sources.iter().map(|(name, source)| (name.clone(), source.json.clone())).collect();
-        for (name, json) in sources {
-            if let Ok(slice) = serde_json::from_slice(&json) {
-                contents.show(&name, &slice, Some(&view), false);
+    /// The contents, with every slice rewritten for the present view.
+    fn refreshed(&self) -> MutexGuard<'_, Contents> {
+        let view = self.is_rewritten().then(|| self.site.view());
+        let mut contents = self.contents();
+
+        let earlier = std::mem::replace(&mut contents.view, view.clone());
+        if let (Some(view), Some(earlier)) = (&view, earlier)
+            && !Arc::ptr_eq(view, &earlier)
+        {
+            let may_change = view.may_change_since(&earlier);
+            let affected = contents.sources.iter().filter(|(_, source)| may_change(&source.json));
+            let affected: Vec<_> = affected.map(|(name, source)| (name.clone(), source.json.clone())).collect();
+            for (name, json) in affected {
+                if let Ok(slice) = serde_json::from_slice(&json) {
+                    contents.show(&name, &slice, false);
+                }
             }
+            self.changed.send_replace(());
         }
-        self.changed.send_replace(());
+        contents
     }
 
     /// Ends every watch with this `Status`.
@@ -248,7 +255,7 @@ impl Collection {
     }
 }
 
-fn insert(contents: &mut Contents, object: &Value, view: Option<&SiteView>) {
+fn insert(contents: &mut Contents, object: &Value) {
     let (name, json) = (name_of(object), to_bytes(object));
     let old = contents.sources.get(&name);
     let is_new = old.is_none_or(|old| old.json != json);
@@ -258,7 +265,7 @@ fn insert(contents: &mut Contents, object: &Value, view: Option<&SiteView>) {
         let resource_version = resource_version_of(object).to_owned();
         contents.sources.insert(name.clone(), Source { json, resource_version, rewritten: None });
     }
-    contents.show(&name, object, view, is_new);
+    contents.show(&name, object, is_new);
 }
 
 /// Gives an object the same form in a list as in an event.

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use memchr::memmem::Finder;
 use serde_json::{Value, json};
 
 use super::services::{ServicePolicies, ServicePolicy};
@@ -95,6 +96,19 @@ impl SiteView {
         if let Some(Value::Array(endpoints)) = slice.get_mut("endpoints") {
             endpoints.retain_mut(|endpoint| self.correct(endpoint, &info));
         }
+    }
+
+    /// Returns a quick test of a slice's compact JSON. If that is false, this view rewrites it as `earlier` did.
+    ///
+    /// Most changes of the view concern only the site's own pods, and most slices have none of those.
+    pub fn may_change_since(&self, earlier: &Self) -> impl Fn(&[u8]) -> bool {
+        let affects_all = self.is_online != earlier.is_online
+            || self.services != earlier.services
+            || !self.members.keys().eq(earlier.members.keys());
+
+        let names = self.members.keys().map(NodeName::as_str).chain([label::CLUSTER_DNS.1]);
+        let finders: Vec<_> = names.map(|name| Finder::new(&format!("\"{name}\"")).into_owned()).collect();
+        move |json| affects_all || finders.iter().any(|finder| finder.find(json).is_some())
     }
 
     /// Returns false if the endpoint must get no traffic at all.

@@ -22,6 +22,10 @@ const FIRST_PROBES: Duration = Duration::from_secs(15);
 /// A graceful shutdown that takes longer has been cancelled. The cluster must then learn that its pods need replacing.
 const MAX_SHUTDOWN: Duration = Duration::from_mins(15);
 
+/// The kubelet bypasses the proxy while that is upgraded, and the node keeps its DNS pod meanwhile. After a longer bypass,
+/// that pod may have been replaced unseen.
+const BRIEF_BYPASS: Duration = Duration::from_mins(5);
+
 #[derive(Clone)]
 pub struct LocalPod {
     pub uid: Uid,
@@ -98,6 +102,7 @@ pub struct LocalPods {
     /// The pods that were ready when the kubelet started, until it has confirmed that.
     unprobed: BTreeSet<Uid>,
     kubelet_started: Option<Instant>,
+    bypass_started: Option<Instant>,
     /// When the kubelet first stopped a pod because the node is shutting down.
     shutdown_started: Option<Instant>,
 }
@@ -111,6 +116,7 @@ impl LocalPods {
             reads: BTreeMap::new(),
             unprobed: BTreeSet::new(),
             kubelet_started: None,
+            bypass_started: None,
             shutdown_started: None,
         }
     }
@@ -148,8 +154,10 @@ impl LocalPods {
         }
     }
 
-    pub fn note_bypass(&mut self) {
-        self.states = None;
+    pub fn note_bypass(&mut self, now: Instant) {
+        if self.states.take().is_some() || self.bypass_started.is_none() {
+            self.bypass_started = Some(now);
+        }
     }
 
     /// Notes the status that the kubelet has just read.
@@ -213,10 +221,15 @@ impl LocalPods {
     }
 
     /// This node's DNS servers that are ready. There are two for a moment while one is replaced.
-    pub fn dns_pods(&self) -> Vec<DnsPod> {
+    pub fn dns_pods(&self, now: Instant) -> Vec<DnsPod> {
+        let is_brief_bypass = self.bypass_started.is_some_and(|started| now - started < BRIEF_BYPASS);
         let ready_dns_pod = |pod: &LocalPod| {
             let ports = pod.dns_ports.clone()?;
-            let state = self.states.as_ref()?.get(&pod.uid).filter(|state| state.ready)?;
+            let state = match &self.states {
+                Some(states) => states.get(&pod.uid),
+                None => is_brief_bypass.then_some(&pod.listed_state),
+            };
+            let state = state.filter(|state| state.ready)?;
             Some(DnsPod { name: pod.name.clone(), uid: pod.uid.clone(), addresses: state.addresses.clone(), ports })
         };
         self.iter().filter_map(ready_dns_pod).collect()
@@ -298,9 +311,25 @@ mod tests {
     }
 
     #[test]
+    fn dns_pod_is_used_through_a_brief_bypass_only() {
+        let metadata = json!({"namespace": "kube-system", "labels": crate::keys::label::for_component("dns")});
+        let mut pods = LocalPods::new(None);
+        pods.restore([LocalPod::read(
+            &json!({"metadata": metadata, "status": status("10.0.0.2")}),
+            &Accounts::default(),
+        )]);
+
+        let start = Instant::now();
+        for (elapsed, expected) in [(Duration::ZERO, 1), (BRIEF_BYPASS, 0)] {
+            pods.note_bypass(start + elapsed);
+            assert_eq!(pods.dns_pods(start + elapsed).len(), expected);
+        }
+    }
+
+    #[test]
     fn after_a_bypass_the_clusters_states_are_taken_over() {
         let mut pods = LocalPods::new(Some(PodStates::new()));
-        pods.note_bypass();
+        pods.note_bypass(Instant::now());
         assert_eq!(pods.states(), None);
 
         pods.replace(listed_at("10.0.0.2"));

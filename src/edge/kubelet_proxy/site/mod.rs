@@ -149,7 +149,7 @@ impl SiteState {
         members.insert(self.node.clone(), Member { online: own.clone(), offline: own });
 
         let services = self.services.lock().clone();
-        let view = SiteView { node: self.node.clone(), is_online, members, dns_pods: pods.dns_pods(), services };
+        let view = SiteView { node: self.node.clone(), is_online, members, dns_pods: pods.dns_pods(now), services };
         if **self.view.borrow() != view {
             self.view.send_replace(Arc::new(view));
         }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tracing::{debug, info, instrument, warn};
 
-use super::SiteState;
+use super::{MIN_VIEW_INTERVAL, SiteState};
 use crate::edge::kubelet_proxy::credentials::KubeletCredentials;
 use crate::edge::pod_state::PodStates;
 use crate::k8s::NodeName;
@@ -155,6 +155,8 @@ impl Reports {
             let message = timeout(TIMEOUT, wire::receive(&mut io, MAX_MESSAGE_SIZE)).await;
             if let Message::Pods { pods } = message.context("it has gone silent")?.context("it has hung up")? {
                 self.site.update_peer(&neighbour.name, |peer| peer.note_report(pods));
+                // No honest neighbour sends reports faster than this.
+                sleep(MIN_VIEW_INTERVAL / 2).await;
             }
             if !std::mem::take(last_logged_error).is_empty() {
                 info!("the neighbour reports its pods again");

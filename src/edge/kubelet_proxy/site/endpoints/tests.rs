@@ -126,3 +126,24 @@ fn dns_service_leads_only_to_the_local_pod_while_that_is_ready() {
     view.rewrite(&mut dns, true);
     assert_eq!(dns["ports"], json!(ports));
 }
+
+#[test]
+fn slice_is_skipped_only_if_the_new_view_would_rewrite_it_alike() {
+    let slices = [one_pod_on_each_node(), slice(&[endpoint("c", "far", "10.0.3.2")])];
+    let mut skipped = 0;
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [earlier, later] = [(); 2].map(|()| {
+            let mut view =
+                view(random.bool(), Source::Report(states(&[("a", "10.0.1.7", random.bool())])), Source::Slice);
+            view.members.extend(random.bool().then(|| ("far".into(), view.members[&view.node].clone())));
+            with_policy(view, ServicePolicy { stays_in_site: random.bool(), ..Default::default() })
+        });
+
+        for slice in slices.iter().filter(|slice| !later.may_change_since(&earlier)(slice.to_string().as_bytes())) {
+            assert_eq!(ready_addresses(&later, slice.clone()), ready_addresses(&earlier, slice.clone()), "seed {seed}");
+            skipped += 1;
+        }
+    }
+    assert!(skipped > 0);
+}
