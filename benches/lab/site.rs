@@ -37,7 +37,7 @@ pub fn measure() -> Vec<Figure> {
 
         lab("cut s1");
         let (boots, deaths): (Vec<_>, Vec<_>) =
-            (0..ROUNDS).map(|_| (seconds_to_serve(&env), seconds_to_drop())).unzip();
+            (0..ROUNDS).map(|_| (seconds_to_serve(&env), seconds_to_drop(&env))).unzip();
         for (what, times) in [("s from ready pods to a sale, offline", boots), ("s to drop a dead neighbour", deaths)] {
             figures.push(Figure::new(&name(what), maximum(&times), AtMost(10.0), describe_range(&times)));
         }
@@ -111,9 +111,11 @@ fn seconds_to_serve(env: &TestEnv) -> f64 {
     ready.elapsed().as_secs_f64()
 }
 
-fn seconds_to_drop() -> f64 {
+fn seconds_to_drop(env: &TestEnv) -> f64 {
+    let address = text(&env.get("service db")["spec"]["clusterIP"]);
     let started = Instant::now();
     lab(&format!("power-off {BACK}"));
-    shop::wait_until_refused("db");
+    // A pod would see the refusal only a second later, when it repeats its first packet.
+    on(FRONT, &format!("curl -v -m 0.2 {address}")).wait_for_failure("Connection refused");
     started.elapsed().as_secs_f64()
 }

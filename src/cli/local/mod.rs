@@ -72,7 +72,7 @@ impl Agent {
         let port = self.agent_port;
         let (status, body) = loopback::call(method, port, path, token.as_deref())
             .await
-            .with_context(|| format!("no agent answers at 127.0.0.1:{port}; run this on an edge node"))?;
+            .with_context(|| format!("this machine has no running agent at 127.0.0.1:{port}"))?;
 
         match status.as_u16() {
             200 => serde_json::from_str(&body).context("cannot read the agent's answer"),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
@@ -32,33 +32,34 @@ struct Status {
     kubelet_certificate_expires: Option<Timestamp>,
 }
 
+/// It fails if neither the agent nor the kubelet proxy answers, but still prints what it knows. An expired certificate
+/// can be the very reason.
 pub async fn run(agent: &Agent, format: Option<Format>) -> anyhow::Result<()> {
-    let status = match tokio::join!(agent.status(), ProxyStatus::fetch()) {
-        (agent, Ok(proxy)) => Status {
-            offline_since: proxy.outage.map(|outage| outage.since),
-            agent_error: agent.as_ref().err().map(ToString::to_string),
-            agent: agent.ok(),
-            offline_reboot: true,
-            cache_missing: proxy.cache.missing,
-            site: proxy.site,
-            neighbours: proxy.neighbours,
-            kubelet_certificate_expires: proxy.cache.certificate_expires,
-        },
-        (agent, Err(_)) => {
-            let agent = agent?;
-            Status {
-                offline_since: agent.disconnected_since,
-                agent: Some(agent),
-                kubelet_certificate_expires: certificate_expiry().ok(),
-                ..Default::default()
-            }
+    let (agent, proxy) = tokio::join!(agent.status(), ProxyStatus::fetch());
+    let mut status =
+        Status { agent_error: agent.as_ref().err().map(ToString::to_string), agent: agent.ok(), ..Default::default() };
+    match proxy {
+        Ok(proxy) => {
+            status.offline_since = proxy.outage.map(|outage| outage.since);
+            status.offline_reboot = true;
+            status.cache_missing = proxy.cache.missing;
+            (status.site, status.neighbours) = (proxy.site, proxy.neighbours);
+            status.kubelet_certificate_expires = proxy.cache.certificate_expires;
         }
-    };
-
-    if let Some(format) = format {
-        return print_as(format, &status);
+        Err(_) => {
+            status.offline_since = status.agent.as_ref().and_then(|agent| agent.disconnected_since);
+            status.kubelet_certificate_expires = certificate_expiry().ok();
+        }
     }
-    output::table(&status.describe(Timestamp::now()))?.iter().for_each(|line| say(line));
+
+    match format {
+        Some(format) => print_as(format, &status)?,
+        None => output::table(&status.describe(Timestamp::now()))?.iter().for_each(|line| say(line)),
+    }
+    ensure!(
+        status.knows_the_link(),
+        "nothing of Holdfast answers; run this on an edge node, and check that its kubelet runs"
+    );
     Ok(())
 }
 
@@ -68,6 +69,10 @@ fn certificate_expiry() -> anyhow::Result<Timestamp> {
 }
 
 impl Status {
+    fn knows_the_link(&self) -> bool {
+        self.agent.is_some() || self.offline_reboot
+    }
+
     /// Each row has a heading, which is empty where a list goes on, and a text.
     fn describe(&self, now: Timestamp) -> Vec<Vec<String>> {
         let mut rows = Vec::new();
@@ -96,6 +101,7 @@ impl Status {
     fn describe_link(&self, now: Timestamp) -> String {
         let agent_is_cut_off = self.agent.as_ref().is_some_and(|agent| agent.disconnected_since.is_some());
         match self.offline_since {
+            None if !self.knows_the_link() => "unknown".into(),
             None if agent_is_cut_off => "up, but the agent is not connected to a Holdfast server".into(),
             None => "up".into(),
             Some(since) if since > now => {
@@ -119,7 +125,9 @@ impl Status {
         match self.kubelet_certificate_expires {
             None => format!("unknown, because {KUBELET_CERTIFICATE} cannot be read; try again as root"),
             Some(expiry) if expiry <= now => {
-                format!("expired at {expiry:.0} by this node's clock; do not reboot, since the kubelet would not start")
+                format!(
+                    "expired at {expiry:.0} by this node's clock; the kubelet does not start with it, so do not reboot"
+                )
             }
             Some(expiry) => format!("expires at {expiry:.0}, in {}", describe_duration(expiry.duration_since(now))),
         }

@@ -91,7 +91,7 @@ impl Sales {
 /// Waits until the node's kube-proxy refuses connections to the URL, as it does if a Service has no endpoint.
 #[track_caller]
 pub fn wait_until_refused(url: &str) {
-    in_container(FRONT, "till", &format!("timeout 1 wget -qO- {url}")).wait_for_failure("Connection refused");
+    in_container(FRONT, "till", &format!("timeout 2 wget -qO- {url}")).wait_for_failure("Connection refused");
 }
 
 pub fn lab(arguments: &str) {

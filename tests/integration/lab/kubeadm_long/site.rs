@@ -64,8 +64,8 @@ fn site_comes_back_offline_after_a_clean_shutdown_and_with_no_name_server() {
     // This is what logind tells the kubelet when a UPS shuts the host down.
     on(BACK, "systemd-inhibit --list").wait_for_output("kubelet");
     on(BACK, "busctl emit /org/freedesktop/login1 org.freedesktop.login1.Manager PrepareForShutdown b true").ok();
-    on(BACK, "journalctl -u kubelet").wait_for_output("Shutdown manager completed processing shutdown event");
     shop::wait_until_refused("db");
+    on(BACK, "! pgrep -x kube-proxy").wait_until_ok();
 
     // DHCP has not filled in resolv.conf.
     lab("cut s1");
@@ -80,9 +80,10 @@ fn site_comes_back_offline_after_a_clean_shutdown_and_with_no_name_server() {
 #[test]
 fn node_of_the_last_release_serves_its_neighbour_and_upgrades_in_place() {
     let env = shop::start();
+    sh(format!("mkdir -p {{{FRONT},{BACK}}}/etc/kubernetes/manifests")).ok();
     sh("$LAB_RELEASE_BINARY convert --yes --image $LAB_RELEASE_IMAGE --cloud-nodes cp-1 --offline-reboot").ok();
-    let stored_pods = || on(BACK, "stat -c '%i %n' /var/lib/holdfast-cache/objects/configmaps-*/prices.*").ok();
-    let before = stored_pods();
+    let stored_config_map = || on(BACK, "stat -c '%i %n' /var/lib/holdfast-cache/objects/configmaps-*/prices.*").ok();
+    let before = stored_config_map();
 
     env.sh(format!("kubectl label node {BACK} apps.openyurt.io/nodepool=shop holdfast.dev/site=shop")).ok();
     convert(&format!("--edge-nodes {FRONT} --site Shop")).ok();
@@ -100,7 +101,7 @@ fn node_of_the_last_release_serves_its_neighbour_and_upgrades_in_place() {
     Sales::once_selling();
 
     convert("").wait_until_ok();
-    assert_eq!(stored_pods(), before);
+    assert_eq!(stored_config_map(), before);
     lab(&format!("cut s1; lab reboot {BACK}; lab reboot {FRONT}"));
     Sales::once_selling();
 }
