@@ -73,7 +73,7 @@ use self::upstream::Upstream;
 use crate::edge::kubeconfig::Kubeconfig;
 use crate::edge::offline_api::Accounts;
 use crate::edge::store::Store;
-use crate::edge::{name_servers, proxy_status};
+use crate::edge::{name_servers, proxy_status, site_file};
 use crate::pki::TlsFiles;
 use crate::web::probes::{self, Health};
 
@@ -163,9 +163,10 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
     note_if_bypassed(&site, kubeconfig.as_deref());
 
     let mut tasks = JoinSet::new();
-    if let Some(site_file) = options.site_file {
+    if let Some(path) = options.site_file {
+        let copy_path = options.objects_dir.join(site_file::NAME);
         let reports = Arc::new(Reports { site: site.clone(), credentials: credentials.clone() });
-        tasks.spawn(Membership::start(site_file, reports.clone()).await.run());
+        tasks.spawn(Membership::start(path, copy_path, reports.clone()).await.run());
         tasks.spawn(reports.serve());
     }
 

@@ -93,6 +93,7 @@ fn endpoints_follow_the_kubelets_of_the_site_whatever_the_clocks_say() {
     site.wait_for_contact("notReporting");
     site.wait_for_endpoints(&["10.9.0.7", "10.9.1.7"]);
     neighbour.restart("faketime '1970-01-01 00:01:00'");
+    std::fs::write(env.nodes[0].file("/var/lib/holdfast/site.json"), "{\"na").unwrap();
     site.proxy.restart("faketime +400days");
     site.wait_for_contact("reporting");
     site.wait_for_endpoints(&["10.9.0.7", "10.9.1.7"]);

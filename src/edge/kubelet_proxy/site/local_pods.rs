@@ -174,7 +174,9 @@ impl LocalPods {
 
     /// Applies the `status` of the kubelet's patch.
     pub fn note_patch(&mut self, uid: &Uid, status: &Value, now: Instant) -> Verdict {
-        let Some((read, source)) = self.reads.remove(uid) else { return Verdict::Refuse };
+        // The read is missing if the proxy was restarted in between.
+        let as_listed = self.pods.get(uid).map(|pod| pod.listed_state.clone()).unwrap_or_default();
+        let (read, source) = self.reads.remove(uid).unwrap_or((as_listed, ReadFrom::ApiServer));
         let new = read.patched(status);
 
         if let Some(states) = &mut self.states {
@@ -258,8 +260,6 @@ mod tests {
         let till = Uid::from("till");
         pods.replace(listed_at("10.0.0.2"));
         assert!(!has(&pods, "10.0.0.2"));
-        assert_eq!(pods.note_patch(&till, &status("10.0.0.3"), Instant::now()), Verdict::Refuse);
-        assert!(!has(&pods, "10.0.0.3"), "a patch means nothing without its read");
 
         pods.note_read(till.clone(), PodState::default(), ReadFrom::Proxy);
         assert_eq!(pods.note_patch(&till, &status("10.0.0.3"), Instant::now()), Verdict::Refuse);
@@ -308,6 +308,15 @@ mod tests {
         assert!(!has(&pods, "10.0.0.2"));
         assert_eq!(patch(&mut pods, failed("Evicted"), Duration::ZERO), Verdict::Forward);
         assert_eq!(patch(&mut pods, failed("Terminated"), MAX_SHUTDOWN), Verdict::Forward);
+    }
+
+    #[test]
+    fn patch_whose_read_was_missed_applies_to_the_listed_status() {
+        let mut pods = LocalPods::new(Some(PodStates::new()));
+        pods.replace(listed_at("10.0.0.2"));
+
+        assert_eq!(pods.note_patch(&"till".into(), &json!({}), Instant::now()), Verdict::Forward);
+        assert!(has(&pods, "10.0.0.2"));
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! Reads the members of the site from the agent's file, and keeps a task running that follows each neighbour.
+//!
+//! The proxy keeps a copy of that file, so that one damaged file does not cut the node off from its whole site.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +24,7 @@ const MAX_FOLLOWED_NEIGHBOURS: usize = 100;
 
 pub struct Membership {
     path: PathBuf,
+    copy_path: PathBuf,
     reports: Arc<Reports>,
     followed: BTreeMap<NodeName, (Neighbour, AbortOnDropHandle<()>)>,
     has_logged_damage: bool,
@@ -29,8 +32,8 @@ pub struct Membership {
 
 impl Membership {
     /// Reads the file once, and starts to follow the neighbours in it.
-    pub async fn start(path: PathBuf, reports: Arc<Reports>) -> Self {
-        let mut membership = Self { path, reports, followed: BTreeMap::new(), has_logged_damage: false };
+    pub async fn start(path: PathBuf, copy_path: PathBuf, reports: Arc<Reports>) -> Self {
+        let mut membership = Self { path, copy_path, reports, followed: BTreeMap::new(), has_logged_damage: false };
         membership.reload().await;
         membership
     }
@@ -44,17 +47,24 @@ impl Membership {
     }
 
     async fn reload(&mut self) {
-        let path = self.path.clone();
-        match disk::run_blocking(move || site_file::read(&path)).await {
+        let site = match read(&self.path).await {
             Ok(site) => {
                 self.has_logged_damage = false;
-                self.apply(site);
+                site
             }
-            Err(error) if !std::mem::replace(&mut self.has_logged_damage, true) => {
-                warn!(path = %self.path.display(), %error, "cannot read who the node's neighbours are");
+            Err(error) => {
+                if !std::mem::replace(&mut self.has_logged_damage, true) {
+                    warn!(path = %self.path.display(), %error, "cannot read who the neighbours are; using the last copy");
+                }
+                let Ok(copy) = read(&self.copy_path).await else { return };
+                copy
             }
-            Err(_) => {}
-        }
+        };
+        self.apply(site.clone());
+
+        // A write that fails is repeated with the next poll.
+        let copy_path = self.copy_path.clone();
+        let _ = disk::run_blocking(move || site_file::write(&copy_path, &site)).await;
     }
 
     fn apply(&mut self, site: Site) {
@@ -79,4 +89,9 @@ impl Membership {
         drop(peers);
         state.members.send_replace(site);
     }
+}
+
+async fn read(path: &Path) -> std::io::Result<Site> {
+    let path = path.to_owned();
+    disk::run_blocking(move || site_file::read(&path)).await
 }

@@ -138,7 +138,9 @@ impl SiteState {
         for neighbour in &self.members.borrow().neighbours {
             let mut peers = self.peers.lock();
             let member = peers.get_mut(&neighbour.name).map(|peer| {
-                peer.advance(now, is_online);
+                if is_online {
+                    peer.note_online();
+                }
                 peer.member(now)
             });
             members.insert(neighbour.name.clone(), member.unwrap_or_else(|| Peer::default().member(now)));

@@ -12,8 +12,6 @@ use super::endpoints::{Member, Source};
 use crate::edge::pod_state::PodStates;
 use crate::edge::proxy_status::Contact;
 
-/// How long both connections must be down. A connection that is merely opened again takes less.
-const SILENCE_BEFORE_DEAD: Duration = Duration::from_secs(2);
 /// By then the cluster has noticed whatever happened to the neighbour. If it disagrees, the fault is in the LAN.
 const CLUSTER_CATCH_UP: Duration = Duration::from_mins(5);
 
@@ -26,7 +24,6 @@ pub struct Peer {
     report: Option<Arc<PodStates>>,
     /// When a neighbour that was reporting stopped doing so.
     reports_ended: Option<Instant>,
-    silent_since: Option<Instant>,
     /// Whether it has been alive ever since this node was last online, so that its pods are where the slices say.
     matches_slices: bool,
 }
@@ -45,25 +42,29 @@ impl Peer {
         if std::mem::take(&mut self.is_proxy_connected) && self.report.is_some() {
             self.reports_ended = Some(now);
         }
+        self.forget_if_dead();
     }
 
     pub fn note_kubelet(&mut self, is_connected: bool) {
         self.is_kubelet_connected = is_connected;
+        self.matches_slices &= is_connected;
+        self.forget_if_dead();
+    }
+
+    fn forget_if_dead(&mut self) {
+        if self.contact() == Contact::Silent {
+            self.report = None;
+            self.matches_slices = false;
+        }
     }
 
     pub fn has_been_tried(&self) -> bool {
         self.has_been_tried
     }
 
-    /// Call this regularly.
-    pub fn advance(&mut self, now: Instant, is_online: bool) {
-        if self.contact() != Contact::Silent {
-            self.silent_since = None;
-            self.matches_slices |= is_online;
-        } else if now - *self.silent_since.get_or_insert(now) >= SILENCE_BEFORE_DEAD {
-            self.report = None;
-            self.matches_slices = false;
-        }
+    /// Call this regularly while this node is online.
+    pub fn note_online(&mut self) {
+        self.matches_slices |= self.contact() != Contact::Silent;
     }
 
     pub fn contact(&self) -> Contact {
@@ -96,63 +97,58 @@ impl Peer {
 mod tests {
     use super::*;
 
-    fn reporting(now: Instant) -> Peer {
+    /// A neighbour whose reports have just ended.
+    fn without_proxy(now: Instant) -> Peer {
         let mut peer = Peer::default();
         peer.note_kubelet(true);
         peer.note_report(Some(PodStates::new()));
-        peer.advance(now, true);
+        peer.note_online();
+        peer.note_proxy_lost(now);
         peer
     }
 
-    /// Lets enough time pass for a silent neighbour to count as dead.
-    fn settle(peer: &mut Peer, now: Instant, is_online: bool) -> (Source, Source) {
-        peer.advance(now, is_online);
-        peer.advance(now + SILENCE_BEFORE_DEAD, is_online);
-        let member = peer.member(now + SILENCE_BEFORE_DEAD);
+    /// Online, and offline.
+    fn sources(peer: &Peer, now: Instant) -> (Source, Source) {
+        let member = peer.member(now);
         (member.online, member.offline)
     }
 
     #[test]
     fn neighbour_whose_proxy_alone_is_down_keeps_its_pods() {
         let now = Instant::now();
-        let mut peer = reporting(now);
-        peer.note_proxy_lost(now);
+        let peer = without_proxy(now);
 
-        assert_eq!(
-            settle(&mut peer, now, false),
-            (Source::EarlierReport(Arc::default()), Source::Report(Arc::default()))
-        );
+        assert_eq!(sources(&peer, now), (Source::EarlierReport(Arc::default()), Source::Report(Arc::default())));
         assert_eq!(peer.member(now + CLUSTER_CATCH_UP).online, Source::Slice);
     }
 
     #[test]
     fn dead_neighbour_is_dropped_until_it_reports_again() {
         let now = Instant::now();
-        let mut peer = reporting(now);
-        peer.note_proxy_lost(now);
+        let mut peer = without_proxy(now);
         peer.note_kubelet(false);
-        assert_eq!(settle(&mut peer, now, false), (Source::Nothing, Source::Nothing));
+        assert_eq!(sources(&peer, now), (Source::Nothing, Source::Nothing));
 
         peer.note_kubelet(true);
-        assert_eq!(settle(&mut peer, now, false).1, Source::Nothing, "its pods may have new addresses");
+        assert_eq!(peer.member(now).offline, Source::Nothing, "its pods may have new addresses");
         peer.note_report(Some(PodStates::new()));
-        assert_eq!(settle(&mut peer, now, false).1, Source::Report(Arc::default()));
+        assert_eq!(peer.member(now).offline, Source::Report(Arc::default()));
     }
 
     #[test]
-    fn neighbour_that_never_reports_is_used_offline_until_it_may_have_rebooted() {
+    fn neighbour_that_never_reports_is_used_offline_until_it_may_have_rebooted_however_quickly() {
         let now = Instant::now();
         let mut peer = Peer::default();
         peer.note_proxy_lost(now);
-        assert_eq!(settle(&mut peer, now, true), (Source::Slice, Source::Nothing), "behind a firewall");
+        peer.note_online();
+        assert_eq!(sources(&peer, now), (Source::Slice, Source::Nothing), "behind a firewall");
 
         peer.note_kubelet(true);
-        settle(&mut peer, now, true);
-        assert_eq!(settle(&mut peer, now, false), (Source::Slice, Source::Slice));
+        peer.note_online();
+        assert_eq!(sources(&peer, now), (Source::Slice, Source::Slice));
 
         peer.note_kubelet(false);
-        settle(&mut peer, now, false);
         peer.note_kubelet(true);
-        assert_eq!(settle(&mut peer, now, false), (Source::Slice, Source::Nothing));
+        assert_eq!(sources(&peer, now), (Source::Slice, Source::Nothing));
     }
 }

@@ -167,18 +167,22 @@ impl Reports {
     /// Holds an idle connection to the neighbour's kubelet, which ends when that machine stops. A new connection for each
     /// check would fill the kubelet's log with failed handshakes.
     async fn follow_kubelet(&self, neighbour: &Neighbour) {
-        let keepalive = TcpKeepalive::new().with_time(HEARTBEAT_INTERVAL).with_interval(HEARTBEAT_INTERVAL);
-        let keepalive = keepalive.with_retries(KUBELET_KEEPALIVE_PROBES);
         loop {
-            if let Ok(mut tcp) = connect(neighbour, neighbour.kubelet_port).await
-                && SockRef::from(&tcp).set_tcp_keepalive(&keepalive).is_ok()
-            {
-                self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(true));
-                let _ = tcp.read_u8().await;
+            // The kubelet itself closes an idle connection after some hours, and then accepts the next.
+            if self.hold_kubelet_connection(neighbour).await.is_err() {
                 self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(false));
             }
             sleep(RECONNECT_DELAY).await;
         }
+    }
+
+    async fn hold_kubelet_connection(&self, neighbour: &Neighbour) -> std::io::Result<usize> {
+        let keepalive = TcpKeepalive::new().with_time(HEARTBEAT_INTERVAL).with_interval(HEARTBEAT_INTERVAL);
+        let mut tcp = connect(neighbour, neighbour.kubelet_port).await?;
+        SockRef::from(&tcp).set_tcp_keepalive(&keepalive.with_retries(KUBELET_KEEPALIVE_PROBES))?;
+
+        self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(true));
+        tcp.read(&mut [0]).await
     }
 
     fn tls_files(&self) -> anyhow::Result<TlsFiles> {
