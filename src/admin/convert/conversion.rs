@@ -283,15 +283,17 @@ impl Conversion {
             record::update(&self.client, name, |node, record| task.record_in(node, record)).await?;
         }
 
-        // The agent's pod starts meanwhile.
-        let remark =
-            OptionFuture::from(task.command.as_ref().map(|step| step.run(jobs, name))).await.unwrap_or_default();
-
-        if task.mode == WorkingMode::Edge && task.online {
-            self.delete_servers_on(name).await?;
-            // An agent is ready only while it is connected.
-            self.wait_for_pod(name, AwaitedPod::AGENT, observer).await?;
-        }
+        let connect_agent = async {
+            if task.mode == WorkingMode::Edge && task.online {
+                self.delete_servers_on(name).await?;
+                // An agent is ready only while it is connected.
+                self.wait_for_pod(name, AwaitedPod::AGENT, observer).await?;
+            }
+            Ok::<_, NodeJobError>(())
+        };
+        let install_command = OptionFuture::from(task.command.as_ref().map(|step| step.run(jobs, name)));
+        let (connected, remark) = tokio::join!(connect_agent, install_command);
+        connected?;
 
         match &task.cache {
             Some(_) if !task.online => return Err(offline()),
@@ -310,7 +312,7 @@ impl Conversion {
             WorkingMode::Edge if task.online => "an edge node, connected",
             WorkingMode::Edge => "an edge node, offline",
         };
-        Ok(if task.is_noop() { format!("already {state}") } else { format!("{state}{remark}") })
+        Ok(if task.is_noop() { format!("already {state}") } else { state.to_owned() + &remark.unwrap_or_default() })
     }
 
     /// Node affinity does not move a running pod, so a server would otherwise stay on a node that is now an edge node.

@@ -127,13 +127,6 @@ impl Reversion {
         }
 
         let mut state = "reverted".to_owned();
-        if let Some(path) = task.record.command.as_ref().and_then(InstalledCommand::path) {
-            state += &match jobs.filter(|_| task.online) {
-                Some(jobs) => CommandStep { previous: task.record.command.clone(), wanted: None }.run(jobs, name).await,
-                None => format!("; {} stays", path.display()),
-            };
-        }
-
         let was_cloud_node = task.record.mode == Some(WorkingMode::Cloud);
         if !task.stays_edge && !was_cloud_node {
             kubelet_port::restore(client, Some(name)).await?;
@@ -142,6 +135,13 @@ impl Reversion {
             if let Err(cause) = self.remove_agent_files(task, jobs, observer).await {
                 state += &format!("; the agent's files stay in {STATE_DIR}: {cause}");
             }
+        }
+
+        if let Some(path) = task.record.command.as_ref().and_then(InstalledCommand::path) {
+            state += &match jobs.filter(|_| task.online) {
+                Some(jobs) => CommandStep { previous: task.record.command.clone(), wanted: None }.run(jobs, name).await,
+                None => format!("; {} stays", path.display()),
+            };
         }
 
         record::update(client, name, |_, _| vec![(CONVERTED, None)]).await?;

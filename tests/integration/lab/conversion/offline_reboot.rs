@@ -295,13 +295,13 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
 
     // An earlier release recorded no layout, and put the whole URL in the manifest.
     let record =
-        text(&node.object()["metadata"]["annotations"]["holdfast.dev/converted"]).replace(r#""layout":2,"#, "");
+        text(&node.object()["metadata"]["annotations"]["holdfast.dev/converted"]).replace(r#""layout":3,"#, "");
     merge_patch(
         &format!("/api/v1/nodes/{node}"),
         &json!({"metadata": {"annotations": {"holdfast.dev/converted": record}}}),
     );
     sh(format!(
-        "cd {}; sed -i 's/\"layout\":2,//' proven.json switched.json
+        "cd {}; sed -i 's/\"layout\":3,//' proven.json switched.json
         sed 's|http://{proxy}|{url}|' {1} >manifest; cp manifest {1}",
         node.file(STATE).display(),
         node.file("/etc/kubernetes/manifests/holdfast-cache.yaml").display()
