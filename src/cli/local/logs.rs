@@ -15,6 +15,7 @@ use anyhow::{Context, bail};
 use super::PodName;
 use crate::cli::output::{note, print};
 
+pub const DEFAULT_DIRECTORY: &str = "/var/log/pods";
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -37,7 +38,7 @@ pub struct Options {
     #[arg(long)]
     timestamps: bool,
     /// The kubelet's podLogsDir
-    #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DIRECTORY)]
     log_dir: PathBuf,
 }
 

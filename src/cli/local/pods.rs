@@ -4,9 +4,9 @@
 
 use serde_json::{Value, json};
 
-use super::{Agent, PodName};
+use super::{Agent, PodName, logs};
 use crate::cli::output::{self, Format, note, print_as, say};
-use crate::edge::pod_state::PodState;
+use crate::edge::pod_state::{PodState, PodStates};
 use crate::edge::proxy_status::ProxyStatus;
 use crate::k8s::Uid;
 use crate::keys::pod::NEED_UPGRADE;
@@ -20,7 +20,12 @@ pub async fn run(agent: &Agent, namespace: Option<&str>, format: Option<Format>)
 
     let (mut items, mut rows) =
         (Vec::new(), vec![["NAMESPACE", "NAME", "READY", "IP", "UPGRADE"].map(String::from).into()]);
-    for pod in list["items"].as_array().into_iter().flatten() {
+    let mut pods = list["items"].as_array().cloned().unwrap_or_default();
+    if let Some(states) = &states {
+        pods.extend(unlisted_pods(&pods, states));
+    }
+
+    for pod in &pods {
         let name = PodName::of(pod);
         if namespace.is_some_and(|wanted| wanted != name.namespace) {
             continue;
@@ -46,6 +51,18 @@ pub async fn run(agent: &Agent, namespace: Option<&str>, format: Option<Format>)
     }
     output::table(&rows)?.iter().for_each(|line| say(line));
     Ok(())
+}
+
+/// The agent misses a pod that was created just before the link failed. The kubelet's log directory still names it.
+fn unlisted_pods(listed: &[Value], states: &PodStates) -> Vec<Value> {
+    let to_pod = |directory: String| {
+        let [namespace, name, uid] = directory.split('_').collect::<Vec<_>>()[..] else { return None };
+        let is_unlisted =
+            states.contains_key(&Uid::from(uid)) && !listed.iter().any(|pod| pod["metadata"]["uid"] == uid);
+        is_unlisted.then(|| json!({"metadata": {"namespace": namespace, "name": name, "uid": uid}}))
+    };
+    let entries = std::fs::read_dir(logs::DEFAULT_DIRECTORY).into_iter().flatten().flatten();
+    entries.filter_map(|entry| to_pod(entry.file_name().into_string().ok()?)).collect()
 }
 
 /// `None` for a pod that Holdfast does not manage.
