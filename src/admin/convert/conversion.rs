@@ -152,7 +152,7 @@ impl Conversion {
         let mut dns =
             if will_have_a_cache(&nodes, &tasks) { DnsPlan::compute(client).await } else { DnsPlan::default() };
         let mut warnings = workload_warnings(client, nodes, &tasks).await?;
-        warnings.extend(dns.warning.take());
+        warnings.append(&mut dns.warnings);
         if let Some(owner) = owner.filter(|owner| !owner.is_pinned) {
             warnings.push(format!(
                 "{} manages the installation, so only the nodes are changed; afterwards, set the chart's value pinned to \

@@ -6,8 +6,10 @@
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams};
-use kube::{Api, Client};
+use kube::core::{Selector, SelectorExt};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::pods_on_node;
@@ -61,26 +63,71 @@ pub struct DnsPlan {
     pub is_expected: bool,
     /// Set if it must be created or updated.
     pub pending: Option<Object>,
-    pub warning: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 impl DnsPlan {
     /// The nodes are converted even if this fails, since everything but DNS still works offline.
     pub async fn compute(client: &Client) -> Self {
         let without_dns = |cause: String| Self {
-            warning: Some(format!("the edge nodes will have no cluster DNS while they are offline: {cause}")),
+            warnings: vec![format!("the edge nodes will have no cluster DNS while they are offline: {cause}")],
             ..Default::default()
         };
 
         match daemon_set(client).await {
             Ok(Some(wanted)) => match wanted.would_change(client).await {
-                Ok(differs) => Self { is_expected: true, pending: differs.then_some(wanted), warning: None },
+                Ok(differs) => Self {
+                    is_expected: true,
+                    pending: differs.then_some(wanted),
+                    warnings: policy_warnings(client).await,
+                },
                 Err(error) => without_dns(format!("{error:#}")),
             },
             Ok(None) => without_dns(format!("no Deployment in {KUBE_SYSTEM} has the label k8s-app=kube-dns")),
             Err(error) => without_dns(describe_error(error)),
         }
     }
+}
+
+async fn policy_warnings(client: &Client) -> Vec<String> {
+    let describe = |policy| {
+        format!(
+            "NetworkPolicy {policy} allows the cluster's DNS pods but not a node's own, so its pods on nodes with \
+             offline reboot get no DNS, even online; {}",
+            policy_fix()
+        )
+    };
+    match blocking_policies(client).await {
+        Ok(policies) => policies.iter().map(describe).collect(),
+        Err(error) => vec![format!("cannot check that NetworkPolicies allow the DNS pods: {}", describe_error(error))],
+    }
+}
+
+/// The NetworkPolicies, as `NAMESPACE/NAME`, that allow egress to the cluster's DNS pods but not to the DaemonSet's.
+pub async fn blocking_policies(client: &Client) -> kube::Result<Vec<String>> {
+    let policies = Api::<NetworkPolicy>::all(client.clone()).list(&ListParams::default()).await?;
+    let blocking = policies.iter().filter(|policy| allows_only_the_clusters_dns(policy));
+    Ok(blocking.map(|policy| format!("{}/{}", policy.namespace().unwrap_or_default(), policy.name_any())).collect())
+}
+
+/// What to do about the [`blocking_policies`].
+pub fn policy_fix() -> String {
+    format!("also allow egress to the pods in {KUBE_SYSTEM} with the label {}", label::selector(COMPONENT))
+}
+
+fn allows_only_the_clusters_dns(policy: &NetworkPolicy) -> bool {
+    let rules = policy.spec.iter().filter_map(|spec| spec.egress.as_ref()).flatten();
+    let peers = rules.filter_map(|rule| rule.to.as_ref()).flatten();
+    let selectors = peers.filter_map(|peer| Selector::try_from(peer.pod_selector.clone()?).ok());
+
+    let labels = |pairs: &[(&str, &str)]| pairs.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
+    let cluster_dns = labels(&[label::CLUSTER_DNS]);
+    let node_dns = labels(&[(label::NAME, "holdfast"), (label::COMPONENT, COMPONENT)]);
+
+    // A selector that matches both is not about DNS, and is usually for another namespace.
+    let verdicts: Vec<_> =
+        selectors.map(|selector| (selector.matches(&cluster_dns), selector.matches(&node_dns))).collect();
+    verdicts.contains(&(true, false)) && !verdicts.contains(&(false, true))
 }
 
 pub async fn pods_on(client: &Client, node: &str) -> kube::Result<Vec<Pod>> {
@@ -94,4 +141,29 @@ pub async fn remove_if_unused(client: &Client) -> kube::Result<()> {
         ignore_not_found(daemon_sets.delete(object::DNS, &DeleteParams::background()).await)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn network_policy_is_reported_unless_it_allows_both_kinds_of_dns_pod() {
+        let cluster_dns = json!({"matchLabels": {"k8s-app": "kube-dns"}});
+        let by_expression = json!({"matchExpressions": [{"key": "k8s-app", "operator": "In", "values": ["kube-dns"]}]});
+        let node_dns = json!({"matchLabels": {label::COMPONENT: "dns"}});
+
+        for (selectors, is_blocking) in [
+            (vec![&cluster_dns], true),
+            (vec![&by_expression], true),
+            (vec![&cluster_dns, &json!({})], true),
+            (vec![&cluster_dns, &node_dns], false),
+            (vec![&json!({})], false),
+            (vec![&json!({"matchLabels": {"app": "db"}})], false),
+        ] {
+            let peers: Vec<_> = selectors.iter().map(|selector| json!({"podSelector": selector})).collect();
+            let policy = serde_json::from_value(json!({"spec": {"egress": [{"to": peers}]}})).unwrap();
+            assert_eq!(allows_only_the_clusters_dns(&policy), is_blocking, "{selectors:?}");
+        }
+    }
 }

@@ -78,7 +78,7 @@ pub fn find(workloads: &Workloads) -> Vec<Problem> {
     workloads.risks().into_iter().filter_map(to_problem).collect()
 }
 
-pub fn qualified_name(object: &Value) -> String {
+fn qualified_name(object: &Value) -> String {
     format!("{}/{}", text(&object["metadata"]["namespace"]), text(&object["metadata"]["name"]))
 }
 

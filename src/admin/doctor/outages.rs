@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::api::{ApiResource, DynamicObject, ListParams};
@@ -15,7 +14,6 @@ use super::Snapshot;
 use super::finding::{CheckResult, Problem, summarize};
 use super::offline_workloads::{self, Workloads};
 use crate::admin::convert::dns;
-use crate::keys::label;
 use crate::tunnel::registry::Session;
 
 /// A kubelet with a certificate for a year renews it at least five weeks before it expires.
@@ -81,22 +79,13 @@ async fn check_dns(client: &Client) -> CheckResult {
         problems.push(Problem::warning(message, "run holdfast convert, which copies CoreDNS again"));
     }
 
-    let policies = list_json::<NetworkPolicy>(client).await?;
-    let blocking = policies.iter().filter(|policy| allows_only_the_clusters_dns(policy));
-    if let Some(names) = summarize(blocking.map(offline_workloads::qualified_name)) {
+    if let Some(names) = summarize(dns::blocking_policies(client).await?) {
         problems.push(Problem::warning(
             format!("these NetworkPolicies allow the cluster's DNS pods, but not the DNS pod of an edge node: {names}"),
-            format!("also allow egress to the pods in kube-system with the label {}", label::selector(dns::COMPONENT)),
+            dns::policy_fix(),
         ));
     }
     Ok(problems)
-}
-
-fn allows_only_the_clusters_dns(policy: &Value) -> bool {
-    let rules = policy["spec"]["egress"].as_array().into_iter().flatten();
-    let peers: Vec<_> = rules.filter_map(|rule| rule["to"].as_array()).flatten().collect();
-    let allows = |(key, value): (&str, &str)| peers.iter().any(|peer| peer["podSelector"]["matchLabels"][key] == value);
-    allows(label::CLUSTER_DNS) && !allows((label::COMPONENT, dns::COMPONENT))
 }
 
 async fn read_workloads(cluster: &Snapshot) -> kube::Result<Workloads<'_>> {
@@ -136,22 +125,4 @@ async fn read_workloads(cluster: &Snapshot) -> kube::Result<Workloads<'_>> {
 async fn list_json<K: Resource<DynamicType = ()>>(client: &Client) -> kube::Result<Vec<Value>> {
     let api = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::erase::<K>(&()));
     Ok(api.list(&ListParams::default()).await?.into_iter().map(|object| json!(object)).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn network_policy_is_reported_unless_it_allows_both_kinds_of_dns_pod() {
-        let policy = |peers: &[(&str, &str)]| {
-            let peers: Vec<_> =
-                peers.iter().map(|(key, value)| json!({"podSelector": {"matchLabels": {*key: value}}})).collect();
-            json!({"spec": {"egress": [{"to": peers}]}})
-        };
-
-        assert!(allows_only_the_clusters_dns(&policy(&[label::CLUSTER_DNS])));
-        assert!(!allows_only_the_clusters_dns(&policy(&[label::CLUSTER_DNS, (label::COMPONENT, "dns")])));
-        assert!(!allows_only_the_clusters_dns(&policy(&[("app", "db")])));
-    }
 }

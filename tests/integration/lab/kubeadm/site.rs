@@ -56,6 +56,7 @@ fn doctor_names_what_would_not_come_back(env: &TestEnv) {
     doctor::wait_for_findings(&[
         ("outages warning", &kiosk, "IfNotPresent"),
         ("outages warning", "/billing (site shop)", "run one of their pods"),
+        ("outages warning", "/only-dns", "app.kubernetes.io/component=dns"),
         ("outages warning", "/till", "holdfast.dev/offline-api=true"),
     ]);
     env.sh("kubectl delete pods kiosk billing; kubectl delete service billing").ok();
@@ -66,6 +67,15 @@ pub fn keeps_serving_through_outages() {
     let env = shop::start();
     env.sh("lab image kubectl:1 $(command -v kubectl); kubectl apply -f $ROOT/tests/cases/site.yaml").ok();
     env.sh("kubectl wait --for condition=Ready pods --all --timeout 2m").ok();
+
+    // The lab's network plugin enforces no policy.
+    let to_dns = json!([{"to": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {"k8s-app": "kube-dns"}}}]}]);
+    let policy = json!({"metadata": {"name": "only-dns"}, "spec": {"podSelector": {}, "egress": to_dns}});
+    create(&env.path("/apis/networking.k8s.io/v1", "networkpolicies"), &policy);
+    assert_has(
+        &shop::convert_site("--dry-run 2>&1").ok(),
+        "/only-dns allows the cluster's DNS pods but not a node's own",
+    );
 
     // kube-proxy moves over while a Service is being called.
     let address_of = |service: &str| text(&env.get(&format!("service {service}"))["spec"]["clusterIP"]);
