@@ -12,7 +12,7 @@ use super::output::{Progress, confirm, note, say};
 use super::{TIMED_OUT, daemon};
 use crate::admin::convert::{Conversion, EdgeTaint, NodeJobError, NodeSelection, Observer, Reversion, RunOptions};
 use crate::admin::install::Choices;
-use crate::edge::node_setup::CacheOptions;
+use crate::edge::node_setup::{CacheOptions, parse_command_directory};
 use crate::parse::{self, Strict, parse_duration};
 
 #[derive(clap::Args)]
@@ -63,7 +63,7 @@ pub struct Convert {
     #[arg(long, value_name = "NAME", value_parser = parse::site_name)]
     site: Option<String>,
     /// Where each edge node gets the holdfast command; '' for nowhere [default: as before, or /usr/local/bin]
-    #[arg(long, value_name = "DIR", value_parser = command_directory)]
+    #[arg(long, value_name = "DIR", value_parser = parse_command_directory)]
     command_dir: Option<String>,
     /// Change only the nodes, and leave the installation as it is; implied if Helm, Argo CD or Flux manages it
     #[arg(long)]
@@ -100,15 +100,6 @@ pub struct Revert {
     node_selector: Option<String>,
     #[command(flatten)]
     shared: SharedFlags,
-}
-
-fn command_directory(text: &str) -> Result<String, &'static str> {
-    let directory = text.trim();
-    if directory.is_empty() || directory.starts_with('/') {
-        Ok(directory.into())
-    } else {
-        Err("a path on the node must start with /")
-    }
 }
 
 impl SharedFlags {

@@ -14,10 +14,12 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
+use super::settings::absolute_path;
 use super::{enter_host_root, files};
 use crate::disk;
+use crate::keys::STATE_DIR;
 
 pub const DEFAULT_DIRECTORY: &str = "/usr/local/bin";
 const PROGRAM: &str = "holdfast";
@@ -49,6 +51,25 @@ impl Options {
     }
 }
 
+/// Parses the value of `--command-dir`, which is empty for no command. The error is a message for the user.
+pub fn parse_directory(text: &str) -> Result<String, String> {
+    let directory = text.trim();
+    if directory.is_empty() {
+        return Ok(String::new());
+    }
+    if directory.contains([':', ';', '$']) {
+        return Err("the loader cannot use a directory with ':', ';' or '$' in its name".into());
+    }
+
+    let options = Options { directory: absolute_path(directory)? };
+    let libraries = options.library_directory();
+    if libraries == Path::new(STATE_DIR) || libraries == options.script() {
+        let path = libraries.display();
+        return Err(format!("the command's libraries would go to {path}, which has another use; try /opt/bin"));
+    }
+    Ok(directory.into())
+}
+
 /// Leaves a `holdfast` alone that somebody else has put in the directory.
 pub fn install(options: &Options) -> anyhow::Result<()> {
     let mut contents = vec![(PROGRAM.to_owned(), std::fs::read("/proc/self/exe")?)];
@@ -76,10 +97,14 @@ pub fn install(options: &Options) -> anyhow::Result<()> {
 
 pub fn remove(options: &Options) -> anyhow::Result<()> {
     enter_host_root()?;
-    if !options.is_someone_elses() {
-        files::remove(&options.script())?;
+    if options.is_someone_elses() {
+        return Ok(());
     }
-    files::remove_directory(&options.library_directory())
+
+    files::remove(&options.script())?;
+    // A version that accepted any directory may have put the libraries among the agent's files.
+    let libraries = options.library_directory();
+    if libraries == Path::new(STATE_DIR) { Ok(()) } else { files::remove_directory(&libraries) }
 }
 
 fn loaded_libraries(maps: &str) -> BTreeSet<&Path> {
@@ -90,8 +115,6 @@ fn loaded_libraries(maps: &str) -> BTreeSet<&Path> {
 /// A statically linked program has no loader.
 fn script(directory: &Path, loader: Option<&str>) -> anyhow::Result<String> {
     let directory = directory.to_str().context("the directory's name is not UTF-8")?;
-    ensure!(!directory.contains([':', ';', '$']), "the loader cannot use a directory with ':', ';' or '$' in its name");
-
     let quoted = directory.replace('\'', r"'\''");
     let launcher = loader.map_or(String::new(), |loader| format!("\"$dir/{loader}\" --library-path \"$dir\" "));
     Ok(format!("{SCRIPT_START}dir='{quoted}'\nexec {launcher}\"$dir/{PROGRAM}\" \"$@\"\n"))
@@ -106,6 +129,22 @@ fn write_executable(path: &Path, content: &[u8]) -> anyhow::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn directory_is_refused_if_the_command_could_not_run_there_or_would_displace_something() {
+        assert_eq!(parse_directory(" /opt/my bin/\r\n").unwrap(), "/opt/my bin/");
+        assert_eq!(parse_directory(" ").unwrap(), "");
+
+        for (directory, cause) in [
+            ("bin", "must start with /"),
+            ("/opt/$bin", "the loader cannot use"),
+            ("/var/bin/", "/var/lib/holdfast, which has another use"),
+            ("/opt/lib", "/opt/lib/holdfast, which has another use"),
+        ] {
+            let error = parse_directory(directory).unwrap_err();
+            assert!(error.contains(cause), "{directory}: {error}");
+        }
+    }
 
     #[test]
     fn script_passes_its_directory_and_its_arguments_on_as_they_are() {

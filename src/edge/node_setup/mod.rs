@@ -42,7 +42,7 @@ use tokio::time::{Instant, sleep};
 
 use self::change::Action;
 pub use self::checks::{MAX_CLOCK_SKEW, describe_skew};
-pub use self::command::DEFAULT_DIRECTORY as DEFAULT_COMMAND_DIRECTORY;
+pub use self::command::{DEFAULT_DIRECTORY as DEFAULT_COMMAND_DIRECTORY, parse_directory as parse_command_directory};
 pub use self::settings::{CacheOptions, CacheSetup};
 use crate::edge::{agent, name_servers};
 

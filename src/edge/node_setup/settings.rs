@@ -139,7 +139,7 @@ impl CacheOptions {
     }
 }
 
-fn absolute_path(text: &str) -> Result<PathBuf, &'static str> {
+pub(super) fn absolute_path(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);
     if path.is_absolute() { Ok(path) } else { Err("a path on the node must start with /") }
 }

@@ -30,6 +30,20 @@ fn move_api_server() {
     sh("lab in s1 nft add rule ip router in tcp dport 6443 drop").ok();
 }
 
+fn command_moves_and_leaves_another_holdfast_alone() {
+    assert_has(
+        &convert("--command-dir /proc/bin").ok(),
+        "the holdfast command was not installed: cannot create /proc/lib",
+    );
+    convert("--command-dir '/opt/my bin'").ok();
+    assert_has(&on(NODE, "'/opt/my bin/holdfast' local status").ok(), "Link to the cloud");
+    assert_lacks(&on(NODE, "ls /usr/local/{bin,lib}").ok(), "holdfast");
+
+    on(NODE, "echo mine >'/opt/my bin/holdfast'").ok();
+    convert("--command-dir ''").ok();
+    assert_eq!(on(NODE, "cat '/opt/my bin/holdfast'; ls /opt/lib").ok(), "mine\nholdfast");
+}
+
 #[test]
 fn kubelet_proxy_follows_a_new_address_and_ca_and_is_erased_by_kubeadm_reset() {
     add_hosts(&[NODE]);
@@ -70,4 +84,6 @@ fn kubelet_proxy_follows_a_new_address_and_ca_and_is_erased_by_kubeadm_reset() {
     let restored = on(NODE, "cat /etc/kubernetes/kubelet.conf").ok();
     assert!(restored.contains("lab.local:6444") && !restored.contains("127.0.0.1"), "{restored}");
     on(NODE, "kubectl --kubeconfig /etc/kubernetes/kubelet.conf get node s1-1").ok();
+
+    command_moves_and_leaves_another_holdfast_alone();
 }
