@@ -93,8 +93,16 @@ fn idle_writes(name: &str) -> Figure {
         sleep(Duration::from_secs(10));
     }
 
+    on(FRONT, "touch /run/idle-since").ok();
     sleep(IDLE_PERIOD);
-    Figure::new(name, written() - earlier, AtMost(0.0), format!("in {IDLE_PERIOD:?}, after {earlier} until then"))
+    let amount = written() - earlier;
+    let paths = on(FRONT, "find /var/lib/holdfast-cache -newer /run/idle-since -printf '%P '").ok();
+    Figure::new(
+        name,
+        amount,
+        AtMost(0.0),
+        format!("in {IDLE_PERIOD:?}, after {earlier} until then; changed: [{paths}]"),
+    )
 }
 
 /// Reboots both nodes. The time starts when the shop's own two pods are ready, so it includes whatever kube-proxy and the
