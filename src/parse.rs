@@ -1,4 +1,4 @@
-//! Parses the values that people write in annotations, settings and flags: booleans, names, lists and durations.
+//! Parses the values that people write in annotations, settings, flags and headers: booleans, names, lists and durations.
 //!
 //! The parsers ignore white space, so `1 0` is read as `10`. That is more likely a mistake than a way to write ten, so
 //! whatever accepts a new value first calls [`reject_split_number`]. A value that is already stored is not checked, and
@@ -70,6 +70,12 @@ impl<P: TypedValueParser> TypedValueParser for Strict<P> {
 /// Parses `true` or `false`, ignoring white space and case.
 pub fn parse_boolean(value: &str) -> Option<bool> {
     normalize(value).parse().ok()
+}
+
+/// Takes the token from the value of an `Authorization` header.
+pub fn bearer_token(value: &str) -> Option<&str> {
+    let (scheme, token) = value.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 /// Whether `name` could be the name of a pod, node or namespace, which also makes it safe in a URL path.

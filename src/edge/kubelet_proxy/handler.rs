@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use bytes::Bytes;
 use futures::TryFutureExt;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, HOST};
@@ -16,7 +16,6 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use serde_json::Value;
-use tokio::time::timeout;
 use tracing::debug;
 
 use super::kubelet_view::{KubeletView, RawList};
@@ -25,7 +24,7 @@ use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
 use super::site::SiteState;
 use super::status_writes::StatusWrite;
-use super::upstream::{Identity, RESPONSE_TIMEOUT, Upstream};
+use super::upstream::{Identity, Upstream};
 use crate::disk;
 use crate::edge::store::{Origin, Store};
 use crate::k8s::sanitize;
@@ -58,15 +57,14 @@ impl Proxy {
             return response::error(StatusCode::BAD_REQUEST, "the path is not valid");
         };
 
-        // Nothing is sent until this future is awaited, which some watches never do.
-        let send = |request| self.upstream.send(identity, request);
         let forwarded = match (&info, &status_write) {
             (Some(info), _) if info.verb == Verb::Watch => {
-                self.forward_watch(info, send(request).map_ok(sanitized)).await
+                // Nothing is sent until this future is awaited, which some watches never do.
+                self.forward_watch(info, self.upstream.send(identity, request).map_ok(sanitized)).await
             }
-            (Some(info), _) => self.forward_read(info, send(request).map_ok(sanitized)).await,
+            (Some(info), _) => self.forward_read(info, identity, request).await,
             (None, Some(write)) => self.forward_status_write(write, identity, request).await,
-            (None, None) => send(request).await,
+            (None, None) => self.upstream.send(identity, request).await,
         };
 
         let (source, response) = match forwarded {
@@ -90,10 +88,10 @@ impl Proxy {
     async fn forward_read(
         &self,
         info: &RequestInfo,
-        send: impl Future<Output = anyhow::Result<Response<Body>>>,
+        identity: &Identity,
+        request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
-        let response = timeout(RESPONSE_TIMEOUT, send).await.context("kube-apiserver does not answer")??;
-        let (mut head, body) = response.into_parts();
+        let (mut head, body) = sanitized(self.upstream.send_promptly(identity, request).await?).into_parts();
 
         // A 5xx can come from a load balancer with no backend, which is an outage. But if the kubelet named a version
         // of kube-apiserver's, the error may be about that version, and the kubelet must see it.
@@ -116,7 +114,7 @@ impl Proxy {
         match info.verb {
             Verb::List if status.is_success() => {
                 let list: RawList = serde_json::from_slice(body)?;
-                self.store.replace(&info.key, list.objects(), Origin::List);
+                self.store.replace(&info.key, list.items.objects(), Origin::List);
             }
             Verb::Get | Verb::CreateToken if status.is_success() => {
                 let object = serde_json::from_slice(body)?;

@@ -24,17 +24,20 @@ use crate::edge::store::Store;
 use crate::edge::store::key::{PODS, TOKENS};
 use crate::keys;
 
-/// A list whose items are left unparsed, so that only one at a time is expanded in memory.
 #[derive(Deserialize)]
 pub struct RawList<'a> {
     #[serde(borrow)]
-    items: Vec<&'a RawValue>,
+    pub items: RawItems<'a>,
 }
 
-impl RawList<'_> {
+/// A list's items, which are left unparsed so that only one at a time is expanded in memory.
+#[derive(Deserialize)]
+pub struct RawItems<'a>(#[serde(borrow)] Vec<&'a RawValue>);
+
+impl RawItems<'_> {
     /// An item that cannot be parsed is skipped.
     pub fn objects(&self) -> impl Iterator<Item = Value> {
-        self.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok())
+        self.0.iter().filter_map(|item| serde_json::from_str(item.get()).ok())
     }
 }
 
@@ -91,7 +94,7 @@ impl KubeletView {
     fn pass_list(&self, info: &RequestInfo, body: &[u8]) -> serde_json::Result<Bytes> {
         let is_pods = info.resource.plural == PODS;
         let (mut items, mut pods) = (Vec::new(), Vec::new());
-        for item in serde_json::from_slice::<RawList>(body)?.items {
+        for item in serde_json::from_slice::<RawList>(body)?.items.0 {
             // The kubelet would stop a pod that is left out.
             let Ok(mut object) = serde_json::from_str(item.get()) else {
                 items.push(item.to_owned());

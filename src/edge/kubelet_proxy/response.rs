@@ -35,6 +35,18 @@ pub fn coalesce(chunks: impl Stream<Item = Bytes>) -> impl Stream<Item = Bytes> 
     chunks.ready_chunks(CHUNKS_PER_FRAME).map(|chunks| chunks.concat().into())
 }
 
+/// Makes the response's body own `guard`, such as a permit, so that both are dropped together.
+pub fn holding<B>(response: Response<B>, guard: impl Send + 'static) -> Response<Body>
+where
+    B: hyper::body::Body<Data = Bytes, Error = hyper::Error> + Send + 'static,
+{
+    let pass_frame = move |frame| {
+        let _ = &guard;
+        frame
+    };
+    response.map(|body| body.map_frame(pass_frame).boxed_unsync())
+}
+
 /// A response whose body is JSON.
 pub fn json(status: StatusCode, body: Body) -> Response<Body> {
     let mut response = Response::new(body);

@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use super::PROXY_CREDENTIALS_FILE;
 use super::metrics::ONLINE;
-use super::response::Body;
+use super::response::{self, Body};
 use crate::edge::kubeconfig::{Kubeconfig, Pem};
 use crate::k8s::Backoff;
 use crate::net::Address;
@@ -34,7 +34,7 @@ use crate::tunnel::transport::dial;
 const SLOW_RESPONSE: Duration = Duration::from_millis(1500);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Covers a kube-apiserver that accepts connections but never responds.
-pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The range of the pauses between probes during an outage.
 const MIN_PROBE_BACKOFF: Duration = Duration::from_millis(300);
 const MAX_PROBE_BACKOFF: Duration = Duration::from_secs(3);
@@ -275,14 +275,7 @@ impl Upstream {
         let PooledConnection { mut sender, stream_counter, target, .. } = self.connection_for(identity).await?;
         let url = format!("{}{}", target.url.to_string().trim_end_matches('/'), request.uri());
         *request.uri_mut() = url.parse()?;
-        let response = sender.send_request(request).await?;
-
-        // The body owns this closure, so the stream is counted until the body is dropped.
-        let keep_counted = move |frame| {
-            let _ = &stream_counter;
-            frame
-        };
-        Ok(response.map(|body| body.map_frame(keep_counted).boxed_unsync()))
+        Ok(response::holding(sender.send_request(request).await?, stream_counter))
     }
 
     /// Finds a connection with this identity and room for another stream, or opens one.

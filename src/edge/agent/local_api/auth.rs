@@ -11,6 +11,7 @@ use subtle::ConstantTimeEq;
 
 use crate::edge::agent::BYTE_ORDER_MARK;
 use crate::k8s::StatusError;
+use crate::parse;
 
 const LOOPBACK_HOSTS: [&str; 3] = ["127.0.0.1", "localhost", "[::1]"];
 
@@ -26,7 +27,7 @@ pub fn authorize(request: &HttpRequest, token_file: Option<&Path>) -> Result<(),
 
     let Some(token_file) = token_file else { return Ok(()) };
     let expected = read_token(token_file)?;
-    let presented = bearer_token(request).unwrap_or_default();
+    let presented = header(request, AUTHORIZATION.as_str()).and_then(parse::bearer_token).unwrap_or_default();
     let is_correct = bool::from(presented.as_bytes().ct_eq(expected.as_bytes()));
     if !is_correct {
         return Err(StatusError::new(401, "send the node's token as Authorization: Bearer TOKEN"));
@@ -53,11 +54,6 @@ fn has_loopback_host(request: &HttpRequest) -> bool {
         _ => authority,
     };
     LOOPBACK_HOSTS.iter().any(|loopback| host.eq_ignore_ascii_case(loopback))
-}
-
-fn bearer_token(request: &HttpRequest) -> Option<&str> {
-    let (scheme, token) = header(request, AUTHORIZATION.as_str())?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 /// The file is read for each request, so that the token can be changed without a restart.

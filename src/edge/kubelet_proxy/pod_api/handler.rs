@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::StreamExt;
 use http::header::{ACCEPT, AUTHORIZATION, HOST, RETRY_AFTER, UPGRADE, USER_AGENT};
 use http::request::Parts;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
 use hyper::body::Incoming;
 use tokio::time::timeout;
@@ -20,6 +20,7 @@ use super::request::Read;
 use super::tokens::Caller;
 use crate::edge::kubelet_proxy::metrics::POD_REQUESTS;
 use crate::edge::kubelet_proxy::response::{self, Body};
+use crate::parse;
 
 /// As in kube-apiserver.
 const MAX_REQUEST_SIZE: usize = 3 << 20;
@@ -50,13 +51,7 @@ impl PodApi {
 
         let (source, response) = self.answer(limits, request).await;
         POD_REQUESTS.with_label_values(&[source]).inc();
-
-        // The body owns this closure, so the request counts until the body is dropped.
-        let keep_counted = move |frame| {
-            let _ = &permit;
-            frame
-        };
-        response.map(|body| body.map_frame(keep_counted).boxed_unsync())
+        response::holding(response, permit)
     }
 
     /// Also returns the source of the response, for the metric.
@@ -68,7 +63,8 @@ impl PodApi {
             return ("nobody", response::error(StatusCode::NOT_IMPLEMENTED, message));
         }
 
-        let token = bearer_token(&head.headers).unwrap_or_default();
+        let authorization = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let token = authorization.and_then(parse::bearer_token).unwrap_or_default();
         let caller = match self.tokens.authenticate(token).await {
             Ok(caller) => caller,
             Err(error) => return ("nobody", self.refusal(None, &error)),
@@ -131,9 +127,4 @@ pub fn get_as(token: &str, target: &str, accept: &str) -> http::Result<Request<F
 /// after a long outage, until the kubelet has renewed it.
 pub fn is_temporary_failure(status: StatusCode) -> bool {
     status.is_server_error() || matches!(status, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS)
-}
-
-fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }

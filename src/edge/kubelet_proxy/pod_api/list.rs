@@ -16,7 +16,7 @@ use super::tokens::Caller;
 use super::{PodApi, quota};
 use crate::disk;
 use crate::edge::kubelet_proxy::handler::sanitized;
-use crate::edge::kubelet_proxy::kubelet_view::RawList;
+use crate::edge::kubelet_proxy::kubelet_view::RawItems;
 use crate::edge::kubelet_proxy::response::{self, Body};
 use crate::edge::kubelet_proxy::upstream::TooLarge;
 
@@ -37,10 +37,12 @@ pub enum Opened {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct ListHead {
+struct List<'a> {
     api_version: String,
     kind: String,
     metadata: ListMetadata,
+    #[serde(borrow)]
+    items: RawItems<'a>,
 }
 
 #[derive(Deserialize)]
@@ -114,19 +116,17 @@ impl PodApi {
             return Ok(Fetched::Rejected(Response::from_parts(head, body)));
         }
 
-        let (Ok(head), Ok(list)) =
-            (serde_json::from_slice::<ListHead>(&body), serde_json::from_slice::<RawList>(&body))
-        else {
+        let Ok(List { api_version, kind, metadata, items }) = serde_json::from_slice(&body) else {
             return Ok(Fetched::NotKept);
         };
         // Only the items of a custom resource name their kind, which need not be the start of the list's.
-        let first_kind = list.objects().next().and_then(|first| Some(first["kind"].as_str()?.to_owned()));
-        let item_kind = first_kind.unwrap_or_else(|| head.kind.trim_end_matches("List").into());
-        let list_type = ListType { api_version: head.api_version, list_kind: head.kind, item_kind };
+        let first_kind = items.objects().next().and_then(|first| Some(first["kind"].as_str()?.to_owned()));
+        let item_kind = first_kind.unwrap_or_else(|| kind.trim_end_matches("List").into());
+        let list_type = ListType { api_version, list_kind: kind, item_kind };
 
         let collection =
             self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
-        collection.replace(list_type, head.metadata.resource_version, list.objects());
+        collection.replace(list_type, metadata.resource_version, items.objects());
         self.collections.lock().insert(key.clone(), collection.clone());
         self.enforce_disk_quota(&key);
         Ok(Fetched::Stored(collection))

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use super::PodApi;
 use super::request::{KnownResource, Target};
 use super::tokens::Caller;
+use crate::edge::kubelet_proxy::MEBIBYTE;
 use crate::edge::offline_api::Tier;
 use crate::edge::store::Usage;
 use crate::edge::store::key::{CacheKey, POD_READS, SYSTEM_READS, short_hash};
@@ -22,7 +23,6 @@ const SWEEP_INTERVAL: Timer = Timer::from_secs(TimerName::CacheSweepGrace, 10);
 const IDLE_TIME: Duration = Duration::from_secs(60);
 /// Discovery alone can take one for each API group.
 const MAX_KEYS_PER_ACCOUNT: usize = 512;
-const MEBIBYTE: usize = 1 << 20;
 
 pub fn key_for(caller: &Caller, target: &Target) -> CacheKey {
     let content = if target.resource == Some(KnownResource::Services) { "services" } else { "other" };

@@ -25,6 +25,8 @@ const MAX_FOLLOWED_NEIGHBOURS: usize = 100;
 pub struct Membership {
     path: PathBuf,
     copy_path: PathBuf,
+    /// What the copy is known to hold.
+    copied: Option<Site>,
     reports: Arc<Reports>,
     followed: BTreeMap<NodeName, (Neighbour, AbortOnDropHandle<()>)>,
     has_logged_damage: bool,
@@ -33,7 +35,8 @@ pub struct Membership {
 impl Membership {
     /// Reads the file once, and starts to follow the neighbours in it.
     pub async fn start(path: PathBuf, copy_path: PathBuf, reports: Arc<Reports>) -> Self {
-        let mut membership = Self { path, copy_path, reports, followed: BTreeMap::new(), has_logged_damage: false };
+        let mut membership =
+            Self { path, copy_path, copied: None, reports, followed: BTreeMap::new(), has_logged_damage: false };
         membership.reload().await;
         membership
     }
@@ -63,8 +66,10 @@ impl Membership {
         self.apply(site.clone());
 
         // A write that fails is repeated with the next poll.
-        let copy_path = self.copy_path.clone();
-        let _ = disk::run_blocking(move || site_file::write(&copy_path, &site)).await;
+        if self.copied.as_ref() != Some(&site) {
+            let copy_path = self.copy_path.clone();
+            self.copied = disk::run_blocking(move || site_file::write(&copy_path, &site).map(|()| site)).await.ok();
+        }
     }
 
     fn apply(&mut self, site: Site) {
