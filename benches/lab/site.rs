@@ -96,7 +96,7 @@ fn idle_writes(name: &str) -> Figure {
     on(FRONT, "touch /run/idle-since").ok();
     sleep(IDLE_PERIOD);
     let amount = written() - earlier;
-    let paths = on(FRONT, "find /var/lib/holdfast-cache -newer /run/idle-since -printf '%P '").ok();
+    let paths = on(FRONT, "find /var/lib/holdfast-cache/ -newer /run/idle-since -printf '%P '").ok();
     Figure::new(
         name,
         amount,
