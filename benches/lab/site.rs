@@ -18,6 +18,8 @@ const ENDPOINTS_PER_SERVICE: usize = 5;
 const ROUNDS: usize = 3;
 /// Longer than the period at which the kubelet syncs each pod.
 const IDLE_PERIOD: Duration = Duration::from_secs(90);
+/// After a pull, the kubelet takes up to 40 s to add the image to its Node, which the proxy stores.
+const SETTLING_PERIOD: Duration = Duration::from_secs(45);
 const PROXY_PID: &str = "$(pgrep -f '^holdfast cache')";
 
 pub fn measure() -> Vec<Figure> {
@@ -90,7 +92,7 @@ fn idle_writes(name: &str) -> Figure {
     let mut earlier = -1.0;
     while earlier != written() {
         earlier = written();
-        sleep(Duration::from_secs(10));
+        sleep(SETTLING_PERIOD);
     }
 
     on(FRONT, "touch /run/idle-since").ok();
