@@ -18,6 +18,7 @@ use hyper::body::Incoming;
 use serde_json::Value;
 use tracing::debug;
 
+use super::csi_node_writes::is_csi_node_write;
 use super::kubelet_view::{KubeletView, RawList};
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
@@ -64,6 +65,9 @@ impl Proxy {
             }
             (Some(info), _) => self.forward_read(info, identity, request).await,
             (None, Some(write)) => self.forward_status_write(write, identity, request).await,
+            (None, None) if is_csi_node_write(request.method(), request.uri().path()) => {
+                self.forward_csi_node_write(identity, request).await
+            }
             (None, None) => self.upstream.send(identity, request).await,
         };
 

@@ -15,6 +15,7 @@
 //! | `watch.rs`, `event_reader.rs` | Apply a watch's events to the store as they pass |
 //! | `kubelet_view.rs` | Changes the objects that the kubelet reads, so that pods call the proxy |
 //! | `status_writes.rs` | Learns the pods' addresses and readiness from the kubelet |
+//! | `csi_node_writes.rs` | Stores which CSI drivers the kubelet has registered |
 //! | `pod_api/` | The API for pods |
 //! | `site/` | The true endpoints of this node and its neighbours |
 //! | `response.rs` | Builds the responses that the proxy makes itself |
@@ -26,6 +27,7 @@
 
 mod boot_files;
 mod credentials;
+mod csi_node_writes;
 mod event_reader;
 mod handler;
 mod kubelet_view;

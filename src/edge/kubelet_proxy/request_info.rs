@@ -1,7 +1,7 @@
 //! Parses a kubelet's request into a verb, a resource and the key under which its response is cached.
 //!
-//! Requests that the proxy does not cache, which include all writes, have no [`RequestInfo`] and are forwarded
-//! unchanged. This module does no I/O.
+//! Requests that the proxy does not cache, which include all writes, have no [`RequestInfo`]. This module does
+//! no I/O.
 
 use http::{Method, Uri};
 

@@ -67,6 +67,11 @@ pub fn unavailable(cause: &anyhow::Error) -> Response<Body> {
     error(StatusCode::SERVICE_UNAVAILABLE, message)
 }
 
+/// The response to a write that must not reach the cluster now.
+pub fn held_back(reason: &str) -> Response<Body> {
+    error(StatusCode::SERVICE_UNAVAILABLE, format!("the kubelet proxy holds this write back, because {reason}"))
+}
+
 /// Answers a request with the JSON of cached objects. Returns `None` if a single object cannot be parsed.
 pub fn from_cache(request: &RequestInfo, objects: &[Vec<u8>]) -> Option<(StatusCode, Bytes)> {
     let Resource { api_version, kind, .. } = *request.resource;

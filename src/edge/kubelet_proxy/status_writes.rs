@@ -49,10 +49,7 @@ impl Proxy {
         match self.site.update_pods(|pods| pods.note_patch(&uid, &patch["status"], Instant::now())) {
             Verdict::Forward => self.upstream.send(identity, request).await,
             Verdict::Refuse => bail!("the pod was not read from kube-apiserver"),
-            Verdict::HoldBack(reason) => {
-                let message = format!("the kubelet proxy holds this status back, because {reason}");
-                Ok(response::error(StatusCode::SERVICE_UNAVAILABLE, message))
-            }
+            Verdict::HoldBack(reason) => Ok(response::held_back(reason)),
         }
     }
 

@@ -37,6 +37,8 @@ impl Resource {
     }
 }
 
+pub const CSI_NODES: Resource = Resource::new("csinodes", "storage.k8s.io/v1", "CSINode", Retention::UntilDeleted);
+
 /// What a kubelet reads in order to start pods.
 pub static RESOURCES: [Resource; 11] = [
     Resource::new(PODS, "v1", "Pod", Retention::UntilDeleted),
@@ -44,7 +46,7 @@ pub static RESOURCES: [Resource; 11] = [
     Resource::new(SERVICES, "v1", "Service", Retention::UntilDeleted),
     Resource::new("runtimeclasses", "node.k8s.io/v1", "RuntimeClass", Retention::UntilDeleted),
     Resource::new("csidrivers", "storage.k8s.io/v1", "CSIDriver", Retention::UntilDeleted),
-    Resource::new("csinodes", "storage.k8s.io/v1", "CSINode", Retention::UntilDeleted),
+    CSI_NODES,
     Resource::new("configmaps", "v1", "ConfigMap", Retention::WhileReferenced),
     Resource::new("secrets", "v1", "Secret", Retention::WhileReferenced),
     Resource::new("serviceaccounts", "v1", "ServiceAccount", Retention::WhileReferenced),

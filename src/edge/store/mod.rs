@@ -66,7 +66,7 @@ pub struct Store {
 pub enum Origin {
     /// A list, which a watch can keep up to date.
     List,
-    /// A get or a TokenRequest.
+    /// A get, a TokenRequest or a write.
     SingleObject,
 }
 

@@ -9,6 +9,7 @@ mod autonomy;
 mod certificates;
 mod chart;
 mod commands;
+mod csi_drivers;
 mod damaged_state;
 mod dialing;
 mod injectors;
