@@ -55,8 +55,9 @@ fn site_keeps_serving_with_a_broken_cache_and_a_link_that_flaps() {
 #[test]
 fn site_comes_back_offline_after_a_clean_shutdown_and_with_no_name_server() {
     let _upstream_dns = start_upstream_dns();
-    let _env = shop::start();
-    let graceful = "s/^shutdownGracePeriod:.*/shutdownGracePeriod: 4s/; s/^shutdownGracePeriodCriticalPods:.*/shutdownGracePeriodCriticalPods: 2s/";
+    let env = shop::start();
+    // The proxy is a critical pod. It must outlast the others by some seconds, or it would not see them fail.
+    let graceful = "s/^shutdownGracePeriod:.*/shutdownGracePeriod: 12s/; s/^shutdownGracePeriodCriticalPods:.*/shutdownGracePeriodCriticalPods: 2s/";
     on(BACK, &format!("sed -i '{graceful}' /var/lib/kubelet/config.yaml; systemctl start systemd-logind")).ok();
     shop::convert_site("").ok();
     Sales::once_selling();
@@ -65,7 +66,9 @@ fn site_comes_back_offline_after_a_clean_shutdown_and_with_no_name_server() {
     on(BACK, "systemd-inhibit --list").wait_for_output("kubelet");
     on(BACK, "busctl emit /org/freedesktop/login1 org.freedesktop.login1.Manager PrepareForShutdown b true").ok();
     shop::wait_until_refused("db");
+    on(BACK, "journalctl -u kubelet").wait_for_output("the pod is to start again when it boots");
     on(BACK, "! pgrep -x kube-proxy").wait_until_ok();
+    assert_eq!(env.sh("kubectl get pods -l app=db -o 'jsonpath={.items[*].status.phase}'").ok(), "Running");
 
     // DHCP has not filled in resolv.conf.
     lab("cut s1");
