@@ -16,6 +16,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use serde_json::Value;
+use tokio::time::Instant;
 use tracing::debug;
 
 use super::csi_node_writes::is_csi_node_write;
@@ -24,7 +25,7 @@ use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
 use super::site::SiteState;
-use super::status_writes::StatusWrite;
+use super::status_writes::{StatusWrite, announces_shutdown};
 use super::upstream::{Identity, Upstream};
 use crate::disk;
 use crate::edge::store::{Origin, Store};
@@ -50,6 +51,10 @@ impl Proxy {
         let Ok(body) = Limited::new(body, MAX_OBJECT_SIZE).collect().await.map(|body| body.to_bytes()) else {
             return response::error(StatusCode::PAYLOAD_TOO_LARGE, "the request's body is too large or incomplete");
         };
+
+        if announces_shutdown(head.uri.path(), &body) {
+            self.site.update_pods(|pods| pods.note_shutdown(Instant::now()));
+        }
 
         let info = RequestInfo::parse(&head.method, &head.uri, &body);
         let status_write = StatusWrite::parse(&head.method, head.uri.path(), &body);

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::Full;
+use memchr::memmem;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -34,6 +35,12 @@ impl StatusWrite {
             _ => None,
         }
     }
+}
+
+/// Whether this is the write of its Node's status with which a kubelet begins a graceful shutdown.
+pub fn announces_shutdown(path: &str, body: &[u8]) -> bool {
+    let is_node_status = ApiPath::parse(path).is_some_and(|path| matches!(path.rest[..], ["nodes", _, "status"]));
+    is_node_status && memmem::find(body, b"node is shutting down").is_some()
 }
 
 impl Proxy {

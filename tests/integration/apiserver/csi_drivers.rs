@@ -10,7 +10,6 @@ fn stored_csi_node_has_each_driver_that_was_registered_before_a_shutdown() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
     let proxy = KubeletProxy::start(&env, node);
-    let pod = proxy.add_pod(&env, "db", json!({}));
     let path = format!("{CSI_NODES}/{node}");
     let read_offline = || {
         proxy.set_link(false);
@@ -30,9 +29,9 @@ fn stored_csi_node_has_each_driver_that_was_registered_before_a_shutdown() {
     let mut csi_node = read_offline();
     assert_eq!(csi_node["spec"]["drivers"][0]["name"], "lvm.lab.local");
 
-    let failed = json!({"phase": "Failed", "reason": "Terminated"});
-    let patch = json!({"metadata": {"uid": pod["metadata"]["uid"]}, "status": failed});
-    proxy.as_kubelet("PATCH", &env.path("/api/v1", &format!("pods/{}/status", name(&pod))), &patch).is(503, "shutting");
+    let not_ready = json!({"type": "Ready", "status": "False", "message": "node is shutting down"});
+    let patch = json!({"status": {"conditions": [not_ready]}});
+    proxy.as_kubelet("PATCH", &format!("/api/v1/nodes/{node}/status?dryRun=All"), &patch).is(200, "shutting down");
     csi_node["spec"]["drivers"] = json!([]);
     proxy.as_kubelet("PUT", &path, &csi_node).is(503, "needs its CSI drivers");
     assert_has(&read_offline().to_string(), "lvm.lab.local");

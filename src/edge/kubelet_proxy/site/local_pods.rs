@@ -192,7 +192,7 @@ impl LocalPods {
         // The pod would stay failed, and after a boot with no link no controller could replace it.
         let is_shutdown = matches!(status["reason"].as_str(), Some("Terminated" | "NodeShutdown"));
         if is_shutdown {
-            self.shutdown_started.get_or_insert(now);
+            self.note_shutdown(now);
             if self.is_shutting_down(now) {
                 return Verdict::HoldBack("the node is shutting down, and the pod is to start again when it boots");
             }
@@ -200,7 +200,10 @@ impl LocalPods {
         if source == ReadFrom::ApiServer { Verdict::Forward } else { Verdict::Refuse }
     }
 
-    /// A graceful shutdown is noticed when it has stopped its first pod.
+    pub fn note_shutdown(&mut self, now: Instant) {
+        self.shutdown_started.get_or_insert(now);
+    }
+
     pub fn is_shutting_down(&self, now: Instant) -> bool {
         self.shutdown_started.is_some_and(|started| now - started < MAX_SHUTDOWN)
     }
