@@ -17,7 +17,8 @@ fn agent_reconnects_after_its_node_is_created_again_but_not_while_it_is_revoked(
     let restart_kubelet = format!("kill $(cat {})", node.file("/run/kubelet.pid").display());
     env.afterwards(format!("holdfast readmit {node}"));
     assert_has(&sh(format!("holdfast revoke {node} --yes")).exits(0), "holdfast-system/holdfast-agent");
-    sh(&restart_kubelet).ok();
+    // A kubelet of 1.34 can crash when a starting pod is deleted by force, and then has no process for a moment.
+    sh(&restart_kubelet).wait_until_ok();
     sh(format!("grep -m1 'node {node} is revoked' log/{node}.log")).wait_until_ok();
     assert_lacks(&sh("holdfast nodes && kubectl get nodes").ok(), &node.0);
 
