@@ -3,7 +3,7 @@
 //! A kubelet may read no Node but its own. So a server sends each agent the other members of its site, and the agent
 //! stores them for the kubelet proxy. The field names of these types are therefore part of a message and of a file.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,12 @@ pub struct Neighbour {
 
 /// A node has one address for each IP family.
 const MAX_ADDRESSES: usize = 2;
+
+impl Neighbour {
+    pub fn socket_addresses(&self, port: u16) -> Vec<SocketAddr> {
+        self.addresses.iter().map(|address| SocketAddr::new(*address, port)).collect()
+    }
+}
 
 impl From<&NodeInfo> for Neighbour {
     fn from(node: &NodeInfo) -> Self {

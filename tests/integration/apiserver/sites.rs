@@ -70,7 +70,7 @@ impl Site {
 fn endpoints_follow_the_kubelets_of_the_site_whatever_the_clocks_say() {
     let env = TestEnv::with_nodes(3);
     let mut site = Site::start(&env);
-    let _kubelet_port = env.nodes[1].sh("busybox httpd -f -p 10250 -h $(mktemp -d -p .)").spawn();
+    let _kubelet_port = env.nodes[1].sh("busybox nc -ll -p 10250 -e cat").spawn();
     // Its own pod has not run since the boot, and its neighbour is of a release that sends no reports.
     site.wait_for_contact("notReporting");
     site.wait_for_endpoints(&["10.9.1.2", "10.9.2.2"]);
@@ -112,6 +112,26 @@ fn endpoints_follow_the_kubelets_of_the_site_whatever_the_clocks_say() {
 
     env.sh("kubectl annotate service db holdfast.dev/topology=site").ok();
     site.proxy.get(&site.token, &env.path("/api/v1", "services")).is(200, "topology");
+    site.wait_for_endpoints(&["10.9.0.7"]);
+}
+
+#[test]
+fn neighbour_that_sends_no_reports_is_dropped_offline_however_quickly_its_kubelet_restarts() {
+    let env = TestEnv::with_nodes(2);
+    let site = Site::start(&env);
+    // This closes the connection and goes on listening, so no attempt to connect ever fails.
+    let until_restart = format!("until rm {}/restart 2>&-; do sleep 0.1; done", env.directory.display());
+    let _kubelet_port = env.nodes[1].sh(&format!("busybox nc -ll -p 10250 -e sh -c '{until_restart}'")).spawn();
+    site.wait_for_contact("notReporting");
+    site.wait_for_endpoints(&["10.9.1.2"]);
+
+    let services = site.proxy.curl(&site.token, "", &env.path("/api/v1", "services?watch=1")).spawn();
+    services.wait_for_log("ADDED");
+    site.proxy.set_link(false);
+    site.proxy.report(&site.pods[0], "10.9.0.7", true);
+    site.wait_for_endpoints(&["10.9.0.7", "10.9.1.2"]);
+
+    std::fs::write(env.directory.join("restart"), "").unwrap();
     site.wait_for_endpoints(&["10.9.0.7"]);
 }
 

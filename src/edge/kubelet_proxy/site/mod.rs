@@ -9,11 +9,13 @@
 //! | `local_pods.rs` | This node's own pods |
 //! | `membership.rs` | Reads who the neighbours are, and keeps a task running for each |
 //! | `reports.rs` | The protocol between neighbours |
+//! | `kubelet_connection.rs` | Notices that a neighbour's kubelet has stopped |
 //! | `peer.rs` | Decides what to believe about a neighbour |
 //! | `services.rs` | The settings of Services |
 //! | `endpoints.rs` | Rewrites a slice |
 
 pub mod endpoints;
+mod kubelet_connection;
 pub mod local_pods;
 pub mod membership;
 mod peer;
@@ -45,6 +47,8 @@ use crate::k8s::site::Site;
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 /// Each new view makes the proxy read every slice again, and a neighbour can cause one at will.
 const MIN_VIEW_INTERVAL: Duration = Duration::from_millis(100);
+/// For a connection to a neighbour, which is on the same LAN.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const STATES_FILE: &str = "pods.json";
 
 /// The content of [`STATES_FILE`], which lets a restarted proxy go on where the last one stopped.

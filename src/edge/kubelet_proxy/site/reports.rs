@@ -11,14 +11,13 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tracing::{debug, info, instrument, warn};
 
-use super::{MIN_VIEW_INTERVAL, SiteState};
+use super::kubelet_connection::KubeletConnection;
+use super::{CONNECT_TIMEOUT, MIN_VIEW_INTERVAL, SiteState};
 use crate::edge::kubelet_proxy::credentials::KubeletCredentials;
 use crate::edge::pod_state::PodStates;
 use crate::k8s::NodeName;
@@ -33,10 +32,8 @@ pub const PORT: u16 = 10274;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// For each step, and between two messages.
 const TIMEOUT: Duration = Duration::from_secs(3);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 const BIND_RETRY_DELAY: Duration = Duration::from_secs(10);
-const KUBELET_KEEPALIVE_PROBES: u32 = 3;
 /// Enough for a thousand pods.
 const MAX_MESSAGE_SIZE: u32 = 256 << 10;
 /// A neighbour that has rebooted connects again before its old connection has timed out.
@@ -142,7 +139,7 @@ impl Reports {
     }
 
     async fn receive_from(&self, neighbour: &Neighbour, last_logged_error: &mut String) -> anyhow::Result<Infallible> {
-        let tcp = connect(neighbour, PORT).await?;
+        let tcp = connect_tcp(&neighbour.socket_addresses(PORT)[..], CONNECT_TIMEOUT).await?;
         let files = self.tls_files()?;
         let connector = TlsConnector::from(Arc::new(tls::peer_client(&files)?));
         let server_name = tcp.peer_addr()?.ip().into();
@@ -164,25 +161,17 @@ impl Reports {
         }
     }
 
-    /// Holds an idle connection to the neighbour's kubelet, which ends when that machine stops. A new connection for each
-    /// check would fill the kubelet's log with failed handshakes.
     async fn follow_kubelet(&self, neighbour: &Neighbour) {
+        let addresses = neighbour.socket_addresses(neighbour.kubelet_port);
+        let note = |is_connected| self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(is_connected));
         loop {
-            // The kubelet itself closes an idle connection after some hours, and then accepts the next.
-            if self.hold_kubelet_connection(neighbour).await.is_err() {
-                self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(false));
+            if let Ok(connection) = KubeletConnection::open(&addresses).await {
+                note(true);
+                connection.until_kubelet_stops().await;
             }
+            note(false);
             sleep(RECONNECT_DELAY).await;
         }
-    }
-
-    async fn hold_kubelet_connection(&self, neighbour: &Neighbour) -> std::io::Result<usize> {
-        let keepalive = TcpKeepalive::new().with_time(HEARTBEAT_INTERVAL).with_interval(HEARTBEAT_INTERVAL);
-        let mut tcp = connect(neighbour, neighbour.kubelet_port).await?;
-        SockRef::from(&tcp).set_tcp_keepalive(&keepalive.with_retries(KUBELET_KEEPALIVE_PROBES))?;
-
-        self.site.update_peer(&neighbour.name, |peer| peer.note_kubelet(true));
-        tcp.read(&mut [0]).await
     }
 
     fn tls_files(&self) -> anyhow::Result<TlsFiles> {
@@ -195,11 +184,6 @@ impl Reports {
 async fn listen() -> std::io::Result<TcpListener> {
     let addresses = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, PORT)), (Ipv4Addr::UNSPECIFIED, PORT).into()];
     TcpListener::bind(&addresses[..]).await
-}
-
-async fn connect(neighbour: &Neighbour, port: u16) -> std::io::Result<TcpStream> {
-    let addresses: Vec<_> = neighbour.addresses.iter().map(|address| SocketAddr::new(*address, port)).collect();
-    connect_tcp(&addresses[..], CONNECT_TIMEOUT).await
 }
 
 /// Dates are not checked. A site must keep working when a clock is wrong, and when a certificate cannot be renewed.
