@@ -1,5 +1,6 @@
 //! Tests of the registry and the transport together, over in-memory connections without TLS.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -98,6 +99,43 @@ async fn end_of_a_superseded_session_does_not_unregister_the_new_one() {
 
     drop(old);
     assert_eq!(echo(&registry, b"").await, b"new");
+}
+
+/// Registers an agent for [`NODE`] that never answers. Dropping the returned pipe breaks its connection.
+async fn connect_frozen_agent(registry: &Arc<SessionRegistry>) -> (SessionGuard, DuplexStream) {
+    let (server_io, agent_io) = pipe();
+    let (opener, connection) = http2::open(server_io, Limits::AGENT).await.unwrap();
+    tokio::spawn(connection);
+    (registry.register_session(NODE.into(), String::new(), opener), agent_io)
+}
+
+#[tokio::test(start_paused = true)]
+async fn stream_that_waits_for_a_frozen_agent_moves_to_its_replacement() {
+    let [gateway, first, second] = [(); 3].map(|()| SessionRegistry::new(None));
+    connect_peer(gateway.clone(), first.clone(), PeerKind::Replica);
+    connect_peer(gateway.clone(), second.clone(), PeerKind::Replica);
+    let _frozen = connect_frozen_agent(&first).await;
+    until_connected(&gateway, true).await;
+
+    let mut reply = pin!(echo(&gateway, b""));
+    assert!(timeout(Duration::from_secs(1), &mut reply).await.is_err());
+    let _replacement = connect_echo_agent(&second, "new").await;
+    assert_eq!(timeout(Duration::from_secs(1), reply).await.unwrap(), b"new");
+}
+
+#[tokio::test(start_paused = true)]
+async fn agents_broken_connection_is_no_rejection_through_another_replica() {
+    let [gateway, replica] = [(); 2].map(|()| SessionRegistry::new(None));
+    connect_peer(gateway.clone(), replica.clone(), PeerKind::Gateway);
+    let (_session, agent_io) = connect_frozen_agent(&replica).await;
+    until_connected(&gateway, true).await;
+
+    let node = NODE.into();
+    let mut opened = pin!(gateway.open(&node, "/dial/kubelet"));
+    assert!(timeout(Duration::from_secs(1), &mut opened).await.is_err());
+    drop(agent_io);
+    let error = opened.await.err().unwrap();
+    assert!(!error.is::<http2::StreamRejected>(), "{error:#} would not be retried");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ mod session;
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
+use anyhow::Context;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus::{IntGauge, register_int_gauge};
@@ -29,7 +30,7 @@ use crate::k8s::NodeName;
 use crate::net::connect::sanitize_header_text;
 use crate::net::relay;
 use crate::tunnel::transport::Stream;
-use crate::tunnel::transport::http2::{Opener, StreamRejected};
+use crate::tunnel::transport::http2::Opener;
 use crate::tunnel::transport::wire::{CacheState, SessionDetail, SessionEvent, path};
 
 /// A subscriber that falls more than this many events behind loses its stream, and starts again from the whole table.
@@ -193,13 +194,31 @@ impl SessionRegistry {
     }
 
     /// Opens a stream to the node's newest session, through another replica if necessary.
+    ///
+    /// If the node gets a newer session before the agent has answered, the stream is opened there. The old session may
+    /// be a dead one, which would take until its keepalive timeout to fail.
     pub async fn open(&self, node: &NodeName, path: &str) -> anyhow::Result<Stream> {
-        let (is_remote, opener) = match self.state.lock().newest_session(node) {
-            Some(route) => (route.is_remote, route.opener.clone()),
-            None => anyhow::bail!("the agent of node {node} is not connected"),
-        };
+        loop {
+            let (since, is_remote, opener) = match self.state.lock().newest_session(node) {
+                Some(route) => (route.since, route.is_remote, route.opener.clone()),
+                None => anyhow::bail!("the agent of node {node} is not connected"),
+            };
+            let path = if is_remote { format!("{}{node}{path}", path::FORWARD) } else { path.to_owned() };
 
-        if is_remote { opener.open(&format!("{}{node}{path}", path::FORWARD)).await } else { opener.open(path).await }
+            tokio::select! {
+                biased;
+                opened = opener.open(&path) => return opened,
+                () = self.until_newer_session(node, since) => {}
+            }
+        }
+    }
+
+    async fn until_newer_session(&self, node: &NodeName, since: Timestamp) {
+        let mut changed = self.changed.subscribe();
+        while self.state.lock().newest_session(node).is_none_or(|route| route.since <= since) {
+            // It cannot fail, because `self` has the sender.
+            let _ = changed.changed().await;
+        }
     }
 
     /// Opens a stream to the node's session on this replica.
@@ -207,7 +226,7 @@ impl SessionRegistry {
     /// It never forwards, so replicas whose tables disagree cannot forward a stream in a loop.
     pub(in crate::tunnel) async fn open_local(&self, node: &NodeName, path: &str) -> anyhow::Result<Stream> {
         let opener = self.state.lock().local_sessions.get(node).map(|session| session.opener.clone());
-        let opener = opener.ok_or_else(|| StreamRejected(format!("the agent of node {node} has left this replica")))?;
+        let opener = opener.with_context(|| format!("the agent of node {node} has left this replica"))?;
         opener.open(path).await
     }
 

@@ -21,7 +21,7 @@ use crate::k8s::{Backoff, NodeName, keep_running};
 use crate::net::{Address, relay};
 use crate::pki::{Credentials, tls};
 use crate::tunnel::transport::dial::{self, Connection};
-use crate::tunnel::transport::http2::{self, Incoming, Limits, Opener};
+use crate::tunnel::transport::http2::{self, Incoming, Limits, Opener, StreamRejected};
 use crate::tunnel::transport::wire::{self, Hello, SessionDetail, path};
 
 /// Reconnects are quick, because agents find a restarted replica at once and are unreachable until this process does.
@@ -199,7 +199,8 @@ async fn forward(
     };
     match opened {
         Ok(agent_stream) => Ok(relay(incoming.accept()?, agent_stream, &registry.closing).await?),
-        Err(error) => incoming.reject(&format!("{error:#}")),
+        Err(error) if error.is::<StreamRejected>() => incoming.reject(&format!("{error:#}")),
+        Err(error) => incoming.fail(&format!("{error:#}")),
     }
 }
 

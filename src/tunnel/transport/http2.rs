@@ -4,7 +4,8 @@
 //! an agent dials the server, and is then the one that serves streams.
 //!
 //! A stream is a `POST` whose path says what it is for. The answer 200 accepts it, and the two bodies then carry its
-//! data. Any other status rejects it, with the reason in a header.
+//! data. The answer 503 says that the connection to the next hop has failed, and any other status rejects the stream.
+//! Both have the reason in a header.
 //!
 //! Flow control is per stream. The connection's window is larger than all the streams' windows together, so a stalled
 //! stream never blocks another.
@@ -114,7 +115,11 @@ impl Opener {
         let response = response.await?;
         if response.status() != StatusCode::OK {
             let reason = response.headers().get(REASON_HEADER).and_then(|reason| reason.to_str().ok());
-            return Err(StreamRejected(reason.unwrap_or("the stream was rejected").into()).into());
+            let reason = reason.unwrap_or("the stream was rejected");
+            return Err(match response.status() {
+                StatusCode::SERVICE_UNAVAILABLE => anyhow!("{reason:.300}"),
+                _ => StreamRejected(reason.into()).into(),
+            });
         }
 
         Ok(Stream::new(send, response.into_body(), Some(permit)))
@@ -212,9 +217,18 @@ impl Incoming {
     }
 
     /// Rejects the stream. The other side gets a [`StreamRejected`] with this reason.
-    pub fn reject(mut self, reason: &str) -> anyhow::Result<()> {
+    pub fn reject(self, reason: &str) -> anyhow::Result<()> {
+        self.send_error(StatusCode::BAD_GATEWAY, reason)
+    }
+
+    /// Reports that the stream could not be forwarded. The other side treats that like a failure of its own connection.
+    pub fn fail(self, reason: &str) -> anyhow::Result<()> {
+        self.send_error(StatusCode::SERVICE_UNAVAILABLE, reason)
+    }
+
+    fn send_error(mut self, status: StatusCode, reason: &str) -> anyhow::Result<()> {
         let reason = HeaderValue::from_str(&sanitize_header_text(reason))?;
-        let response = Response::builder().status(StatusCode::BAD_GATEWAY).header(REASON_HEADER, reason).body(())?;
+        let response = Response::builder().status(status).header(REASON_HEADER, reason).body(())?;
         self.respond.send_response(response, true)?;
         Ok(())
     }
