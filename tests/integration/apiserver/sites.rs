@@ -119,8 +119,10 @@ fn endpoints_follow_the_kubelets_of_the_site_whatever_the_clocks_say() {
 fn neighbour_that_sends_no_reports_is_dropped_offline_however_quickly_its_kubelet_restarts() {
     let env = TestEnv::with_nodes(2);
     let site = Site::start(&env);
-    // This closes the connection and goes on listening, so no attempt to connect ever fails.
-    let until_restart = format!("until rm {}/restart 2>&-; do sleep 0.1; done", env.directory.display());
+    // This closes every open connection and goes on listening, so no attempt to connect ever fails. Other tests make
+    // kube-apiserver connect too.
+    let restarted = format!("test -e {}/restart", env.directory.display());
+    let until_restart = format!("{restarted} && exec cat; until {restarted}; do sleep 0.1; done");
     let _kubelet_port = env.nodes[1].sh(&format!("busybox nc -ll -p 10250 -e sh -c '{until_restart}'")).spawn();
     site.wait_for_contact("notReporting");
     site.wait_for_endpoints(&["10.9.1.2"]);
