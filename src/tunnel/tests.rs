@@ -18,9 +18,18 @@ fn pipe() -> (DuplexStream, DuplexStream) {
     duplex(1 << 16)
 }
 
+/// Registers a session for [`NODE`], and returns the agent's end of its connection. Until something serves that end, the
+/// agent is frozen. Dropping it breaks the connection.
+async fn register_session(registry: &Arc<SessionRegistry>) -> (SessionGuard, DuplexStream) {
+    let (server_io, agent_io) = pipe();
+    let (opener, connection) = http2::open(server_io, Limits::AGENT).await.unwrap();
+    tokio::spawn(connection);
+    (registry.register_session(NODE.into(), String::new(), opener), agent_io)
+}
+
 /// Registers an agent for [`NODE`] that reads each stream to its end, and then answers with `name` and what it read.
 async fn connect_echo_agent(registry: &Arc<SessionRegistry>, name: &'static str) -> SessionGuard {
-    let (server_io, agent_io) = pipe();
+    let (session, agent_io) = register_session(registry).await;
     tokio::spawn(http2::serve(agent_io, Limits::AGENT, move |incoming| async move {
         let mut stream = incoming.accept()?;
         let mut reply = name.as_bytes().to_vec();
@@ -28,10 +37,7 @@ async fn connect_echo_agent(registry: &Arc<SessionRegistry>, name: &'static str)
         stream.write_all(&reply).await?;
         Ok(stream.shutdown().await?)
     }));
-
-    let (opener, connection) = http2::open(server_io, Limits::AGENT).await.unwrap();
-    tokio::spawn(connection);
-    registry.register_session(NODE.into(), name.into(), opener)
+    session
 }
 
 /// Sends `message` to the agent, half-closes the stream, and returns the reply.
@@ -101,20 +107,12 @@ async fn end_of_a_superseded_session_does_not_unregister_the_new_one() {
     assert_eq!(echo(&registry, b"").await, b"new");
 }
 
-/// Registers an agent for [`NODE`] that never answers. Dropping the returned pipe breaks its connection.
-async fn connect_frozen_agent(registry: &Arc<SessionRegistry>) -> (SessionGuard, DuplexStream) {
-    let (server_io, agent_io) = pipe();
-    let (opener, connection) = http2::open(server_io, Limits::AGENT).await.unwrap();
-    tokio::spawn(connection);
-    (registry.register_session(NODE.into(), String::new(), opener), agent_io)
-}
-
 #[tokio::test(start_paused = true)]
 async fn stream_that_waits_for_a_frozen_agent_moves_to_its_replacement() {
     let [gateway, first, second] = [(); 3].map(|()| SessionRegistry::new(None));
     connect_peer(gateway.clone(), first.clone(), PeerKind::Replica);
     connect_peer(gateway.clone(), second.clone(), PeerKind::Replica);
-    let _frozen = connect_frozen_agent(&first).await;
+    let _frozen = register_session(&first).await;
     until_connected(&gateway, true).await;
 
     let mut reply = pin!(echo(&gateway, b""));
@@ -127,7 +125,7 @@ async fn stream_that_waits_for_a_frozen_agent_moves_to_its_replacement() {
 async fn agents_broken_connection_is_no_rejection_through_another_replica() {
     let [gateway, replica] = [(); 2].map(|()| SessionRegistry::new(None));
     connect_peer(gateway.clone(), replica.clone(), PeerKind::Gateway);
-    let (_session, agent_io) = connect_frozen_agent(&replica).await;
+    let (_session, agent_io) = register_session(&replica).await;
     until_connected(&gateway, true).await;
 
     let node = NODE.into();
