@@ -8,12 +8,14 @@ resources:
   - user-roles.yaml
   - policies/autonomy.yaml
   - policies/kubelets.yaml
+  - policies/pinned-pods.yaml
   - policies/server.yaml
   - policies/server-pods.yaml
   - server.yaml
   - agent.yaml
   - gateway.yaml
   - webhooks.yaml
+  - pin-webhook.yaml
 images:
   - name: holdfast
     newName: holdfast

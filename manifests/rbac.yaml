@@ -39,8 +39,11 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
   # Write the RolledOut condition.
   - {apiGroups: [apps], resources: [daemonsets/status], verbs: [patch]}
-  # Find a DaemonSet's newest revision.
+  # Read a DaemonSet's revisions.
   - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list]}
+  # Find out with a dry run whether a ConfigMap or a Secret that an old revision needs still exists, without being able to
+  # read it. A policy denies any other create.
+  - {apiGroups: [""], resources: [configmaps, secrets], verbs: [create]}
   # Authenticate agents' tokens, and authorize API callers.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
@@ -72,7 +75,7 @@ rules:
   # Check with a dry run whether a NodePort is free. A policy denies any other create.
   - {apiGroups: [""], resources: [services], verbs: [create]}
   # Read the settings, which a policy keeps the servers from changing. Store the agents' connection details, the tunnel
-  # ports, released NodePorts, node records and rollout state.
+  # ports, released NodePorts, node records, rollout state and pod templates.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}
   # Elect the leader, and let replicas discover each other.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}

@@ -8,7 +8,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [holdfast.dev], resources: [pods], verbs: [get, list, watch]}
-  - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [get]}
+  - {apiGroups: [holdfast.dev], resources: [pods/upgrade, rollouthistories], verbs: [get]}
   - {apiGroups: [holdfast.dev], resources: [sessions], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -21,9 +21,10 @@ metadata:
 rules:
   - {apiGroups: [holdfast.dev], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [get, create, patch, update]}
-  - {apiGroups: [holdfast.dev], resources: [pods/suspend, pods/resume], verbs: [create]}
+  - {apiGroups: [holdfast.dev], resources: [rollouthistories], verbs: [get]}
+  - {apiGroups: [holdfast.dev], resources: [pods/rollback, pods/suspend, pods/resume], verbs: [create]}
 ---
-# Allows forced upgrades, which skip the node's approval.
+# Allows forced upgrades and rollbacks, which skip the node's approval.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -32,4 +33,4 @@ metadata:
     app.kubernetes.io/name: holdfast
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
-  - {apiGroups: [holdfast.dev], resources: [pods/upgrade], verbs: [force]}
+  - {apiGroups: [holdfast.dev], resources: [pods/upgrade, pods/rollback], verbs: [force]}

@@ -122,12 +122,18 @@ webhooks:
         expression: >-
           ['apps.openyurt.io/upgrade-strategy', 'apps.openyurt.io/update-strategy', 'apps.openyurt.io/ota',
            'apps.openyurt.io/max-unavailable', 'holdfast.dev/paused', 'holdfast.dev/wave-label', 'holdfast.dev/waves',
-           'holdfast.dev/wave-soak', 'holdfast.dev/maintenance-window', 'holdfast.dev/pre-pull'].exists(k,
+           'holdfast.dev/wave-soak', 'holdfast.dev/maintenance-window', 'holdfast.dev/pre-pull', 'holdfast.dev/on-failure',
+           'holdfast.dev/progress-deadline', 'holdfast.dev/restore-privileges'].exists(k,
             has(object.metadata.annotations) && k in object.metadata.annotations
               ? oldObject == null || !has(oldObject.metadata.annotations) || !(k in oldObject.metadata.annotations) ||
                 oldObject.metadata.annotations[k] != object.metadata.annotations[k] ||
                 oldObject.spec.updateStrategy.type != object.spec.updateStrategy.type
-              : oldObject != null && has(oldObject.metadata.annotations) && k in oldObject.metadata.annotations)
+              : oldObject != null && has(oldObject.metadata.annotations) && k in oldObject.metadata.annotations) ||
+          [object, oldObject].map(o,
+            o != null && has(o.spec.template.metadata.labels) && 'holdfast.dev/pin-revision' in o.spec.template.metadata.labels
+              ? o.spec.template.metadata.labels['holdfast.dev/pin-revision'] : 'false').exists(value,
+            value != (has(object.spec.template.metadata.labels) && 'holdfast.dev/pin-revision' in object.spec.template.metadata.labels
+              ? object.spec.template.metadata.labels['holdfast.dev/pin-revision'] : 'false'))
   - name: lenient.upgrade-strategy.holdfast.dev
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -144,11 +150,12 @@ webhooks:
         expression: >-
           [has(object.metadata.annotations) ? object.metadata.annotations.filter(k,
              request.namespace in ['kube-system', 'holdfast-system'] || !k.matches(
-               r'^(apps\.openyurt\.io/(up(grade|date)-strategy|ota|max-unavailable)|holdfast\.dev/(paused|waves|wave-(label|soak)|maintenance-window|pre-pull))$')) : [],
+               r'^(apps\.openyurt\.io/(up(grade|date)-strategy|ota|max-unavailable)|holdfast\.dev/(paused|waves|wave-(label|soak)|maintenance-window|pre-pull|on-failure|progress-deadline|restore-privileges))$')) : [],
            has(object.metadata.labels) ? object.metadata.labels.map(k, k) : [],
            has(object.spec.template.metadata.annotations) ? object.spec.template.metadata.annotations.map(k, k) : [],
-           has(object.spec.template.metadata.labels) ? object.spec.template.metadata.labels.map(k, k) : []
-          ].exists(keys, keys.exists(k, k.matches('(?i)yurt|holdf|fast|upgr|stra|tegy|unav|lable|maint|ndow|wave|paus|pre.?pul|/ota$')))
+           has(object.spec.template.metadata.labels) ? object.spec.template.metadata.labels.filter(k,
+             request.namespace in ['kube-system', 'holdfast-system'] || k != 'holdfast.dev/pin-revision') : []
+          ].exists(keys, keys.exists(k, k.matches('(?i)yurt|holdf|fast|upgr|stra|tegy|unav|lable|maint|ndow|wave|paus|pre.?pul|pin.?rev|ess.?dead|re.?privil|/ota$')))
 ---
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService

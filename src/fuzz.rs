@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::net::{Address, connect};
-use crate::upgrade_api::policy::{Policy, Windows, ignored_key_warnings};
+use crate::upgrade_api::policy::{Policy, Windows, Workload, ignored_key_warnings};
 use crate::{keys, parse};
 
 /// 2026-03-28 00:00 UTC, the day before daylight saving time starts in Berlin.
@@ -52,7 +52,7 @@ fn check_annotations(text: &str) {
     let pairs = annotation_keys.zip(text.split('|')).filter(|(_, value)| !value.is_empty());
     let annotations = pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
 
-    let max_unavailable = Policy::from_annotations(&annotations, Some("OnDelete")).max_unavailable;
+    let max_unavailable = Policy::from_annotations(&annotations, Workload::ON_DELETE).max_unavailable;
     assert!(max_unavailable.resolve(1) >= 1);
     assert!(max_unavailable.resolve(5000) >= max_unavailable.resolve(1));
     ignored_key_warnings(&annotations, &[("labels", &annotations)]);

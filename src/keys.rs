@@ -46,6 +46,8 @@ pub mod object {
     pub const TUNNEL_SERVICE: &str = "holdfast-tunnel";
     /// The admission webhook configuration.
     pub const WEBHOOKS: &str = "holdfast";
+    /// The configuration of the webhook that pins revisions. Mutating webhooks run in the order of these names.
+    pub const PIN_WEBHOOK: &str = "0-holdfast-pins";
     pub const API_SERVICE: &str = "v1.holdfast.dev";
     /// The Secret with Holdfast's own CA.
     pub const CA_SECRET: &str = "holdfast-ca";
@@ -134,8 +136,14 @@ pub mod daemon_set {
     pub const WINDOW: &str = "holdfast.dev/maintenance-window";
     /// `false` replaces a pod without pulling its new images first.
     pub const PRE_PULL: &str = "holdfast.dev/pre-pull";
+    /// `halt` or `rollback`: what happens when a revision has failed.
+    pub const ON_FAILURE: &str = "holdfast.dev/on-failure";
+    /// How long a new pod may take to be verified.
+    pub const PROGRESS_DEADLINE: &str = "holdfast.dev/progress-deadline";
+    /// `true` lets a pinned pod have privileges that the current pod template lacks. An admission policy reads it.
+    pub const RESTORE_PRIVILEGES: &str = "holdfast.dev/restore-privileges";
     /// Every annotation that Holdfast reads on a DaemonSet.
-    pub const ALL: [&str; 10] = [
+    pub const ALL: [&str; 13] = [
         UPGRADE_STRATEGY,
         UPDATE_STRATEGY,
         OTA,
@@ -146,6 +154,9 @@ pub mod daemon_set {
         WAVE_SOAK,
         WINDOW,
         PRE_PULL,
+        ON_FAILURE,
+        PROGRESS_DEADLINE,
+        RESTORE_PRIVILEGES,
     ];
 
     /// The condition in `status` that reports the rollout's progress.
@@ -189,6 +200,11 @@ pub mod node {
 pub mod pod {
     /// The label by which Kubernetes ties a pod to a ControllerRevision.
     pub const REVISION: &str = "controller-revision-hash";
+    /// The label in a pod template with which a re-created pod keeps its node's revision.
+    pub const PIN_REVISION: &str = "holdfast.dev/pin-revision";
+    /// The annotation of an object that the servers create only as a dry run. On a pod, its value is the revision that
+    /// is being tried.
+    pub const TRIAL: &str = "holdfast.dev/trial";
     /// The label of a pod that exists only to pull the images of the revision in its value.
     pub const PULL: &str = "holdfast.dev/pull";
     /// The label with which a pod chooses whether it reads the API through the kubelet proxy.
@@ -217,6 +233,8 @@ pub mod lease {
 pub mod config_map {
     /// The label of the ConfigMap that holds a DaemonSet's rollout state. Its value is the DaemonSet's UID.
     pub const ROLLOUT_STATE: &str = "holdfast.dev/ledger";
+    /// The label of the ConfigMaps that hold a DaemonSet's pod templates. Its value is the DaemonSet's UID.
+    pub const TEMPLATE: &str = "holdfast.dev/template-of";
     /// The label of the ConfigMaps that hold node records.
     pub const NODE_RECORDS: &str = "holdfast.dev/node-records";
 }

@@ -35,6 +35,7 @@ pub enum TimerName {
     ReplacementOverdue,
     WaitingReconcile,
     PullRetry,
+    PinnedTrial,
     CacheSweepGrace,
     KubeletProbeTimeout,
 }

@@ -30,6 +30,20 @@ spec:
           annotations:
             summary: The {{ $labels.certificate }} certificate expires within a week
             description: Its renewal is overdue. Run holdfast doctor.
+        - alert: HoldfastRevisionFailed
+          expr: max by (namespace, daemonset) (holdfast_rollout_revision_failed) == 1
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: The newest revision of {{ $labels.namespace }}/{{ $labels.daemonset }} has failed
+            description: Run holdfast status to see the cause, and which nodes still run it. Then roll out a fixed revision, or undo the rollout.
+        - alert: HoldfastPodsFail
+          expr: max by (namespace, daemonset) (holdfast_rollout_failing_nodes) > 0 unless max by (namespace, daemonset) (holdfast_rollout_revision_failed) == 1
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.daemonset }} fails on some nodes, but works on others"
+            description: Run holdfast status to see the nodes and the cause.
         - alert: HoldfastRolloutHalted
           expr: max by (namespace, daemonset) (holdfast_rollout_halted) == 1
           for: 10m

@@ -179,7 +179,8 @@ metadata:
 spec: {policyName: holdfast-server-ca-bundles, validationActions: [Deny]}
 ---
 # Limits what the servers store in their own namespace. A Secret of another type could be filled with a service account's
-# token, and `holdfast install` trusts the settings.
+# token, and `holdfast install` trusts the settings. In other namespaces they may only make a dry run of creating an empty
+# object, which tells them whether its name is taken.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -196,11 +197,18 @@ spec:
     - {name: server, expression: "request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-server'"}
   variables:
     - {name: name, expression: "request.operation == 'DELETE' ? oldObject.metadata.name : object.metadata.name"}
+    - name: isTrial
+      expression: >-
+        request.operation == 'CREATE' && request.dryRun && object.metadata.?annotations[?'holdfast.dev/trial'].hasValue() &&
+        !has(object.data) && dyn(object).?type.orValue('Opaque') == 'Opaque'
   validations:
-    - expression: request.resource.resource != 'secrets' || (variables.name == 'holdfast-ca' && object.type == 'Opaque')
+    - expression: variables.isTrial || request.resource.resource != 'secrets' || (request.namespace == 'holdfast-system' && variables.name == 'holdfast-ca' && object.type == 'Opaque')
       message: Holdfast may write no Secret but its CA
       reason: Forbidden
-    - expression: "!(variables.name in ['holdfast-settings', 'kube-root-ca.crt'])"
+    - expression: variables.isTrial || request.namespace == 'holdfast-system'
+      message: Holdfast may write ConfigMaps only in its own namespace
+      reason: Forbidden
+    - expression: "variables.isTrial || !(variables.name in ['holdfast-settings', 'kube-root-ca.crt'])"
       message: Holdfast may not change its settings or the cluster's CA
       reason: Forbidden
 ---

@@ -116,18 +116,25 @@ enum Command {
     #[command(verbatim_doc_comment, after_help = upgrade::UPGRADE_EXAMPLES)]
     Upgrade(upgrade::Upgrade),
 
+    /// Put DaemonSet pods back on an earlier revision
+    ///
+    /// The pod template needs the label holdfast.dev/pin-revision: "true". The steps are those of an upgrade.
+    /// The node then keeps that revision until there is a newer one, or until you request its upgrade.
+    #[command(verbatim_doc_comment, after_help = upgrade::ROLLBACK_EXAMPLES)]
+    Rollback(upgrade::Rollback),
+
     /// Suspend upgrades of a DaemonSet on some nodes
     ///
     /// The suspension lasts until `holdfast resume`, even if the pod is deleted. Meanwhile new upgrade
     /// requests are rejected, a pending request waits, and automatic rollouts skip the node.
     #[command(verbatim_doc_comment, after_help = upgrade::SUSPEND_EXAMPLES)]
-    Suspend(upgrade::Options),
+    Suspend(upgrade::Suspend),
 
     /// Resume upgrades that were suspended
     #[command(after_help = upgrade::RESUME_EXAMPLES)]
     Resume(upgrade::Options),
 
-    /// Follow the rollout of a managed DaemonSet
+    /// Follow, pause or resume the rollout of a managed DaemonSet, or list its revisions
     #[command(subcommand)]
     Rollout(rollout::Command),
 
@@ -220,6 +227,7 @@ async fn run(Cli { command, kube }: Cli) -> anyhow::Result<ExitCode> {
         Command::Autonomy(options) => autonomy::run(options, kube.connect().await?.client).await.map(success),
         Command::Status(options) => status::run(options, kube.connect().await?).await.map(success),
         Command::Upgrade(options) => upgrade::upgrade(options, kube.connect().await?).await,
+        Command::Rollback(options) => upgrade::rollback(options, kube.connect().await?).await,
         Command::Suspend(options) => upgrade::suspend(options, kube.connect().await?).await,
         Command::Resume(options) => upgrade::resume(options, kube.connect().await?).await,
         Command::Rollout(command) => rollout::run(command, kube.connect().await?).await,

@@ -1,35 +1,85 @@
 //! `holdfast nodes` lists the edge nodes with the state of their tunnel sessions, from `sessions.holdfast.dev`.
 
+use anyhow::ensure;
 use kube::Client;
+use kube::api::ListParams;
 use serde::Deserialize;
 
 use super::output::{self, Format, note, print_as, say};
 use super::selection::ListError;
-use crate::keys;
 use crate::tunnel::registry::Session;
+use crate::{keys, parse};
+
+const EXAMPLES: &str = "\
+Examples:
+  holdfast nodes --offline        Which nodes are offline, in which sites, and since when
+  holdfast nodes --site shop-17   The nodes of one site
+  holdfast nodes -l ring=canary   The nodes with a label";
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Options {
+    /// Show only these nodes (comma-separated)
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    node: Vec<String>,
+    /// Show only the nodes that match this label selector, such as ring=canary
+    #[arg(short = 'l', long, visible_alias = "selector", value_name = "SELECTOR")]
+    node_selector: Option<String>,
+    /// Show only the nodes of this site
+    #[arg(long, value_name = "NAME", value_parser = parse::site_name)]
+    site: Option<String>,
+    /// Show only the nodes whose agent is not connected, the longest outage first
+    #[arg(long)]
+    offline: bool,
     /// Print a SessionList in this format instead of a table
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
 }
 
+impl Options {
+    fn selects(&self, session: &Session, names: &[String]) -> bool {
+        let has_name = names.is_empty() || session.metadata.name.as_ref().is_some_and(|name| names.contains(name));
+        let is_in_site = self.site.as_ref().is_none_or(|site| site.eq_ignore_ascii_case(&session.status.site));
+        has_name && is_in_site && !(self.offline && session.status.connected)
+    }
+}
+
 pub async fn run(options: Options, client: Client) -> anyhow::Result<()> {
-    let list = Session::fetch(&client).await.map_err(ListError::from)?;
-    if let Some(format) = options.output {
-        return print_as(format, &list);
+    let names = match options.node.is_empty() {
+        true => Vec::new(),
+        false => parse::node_names(&options.node.join(",")).map_err(anyhow::Error::msg)?,
+    };
+    let params = ListParams { label_selector: options.node_selector.clone(), ..Default::default() };
+    let mut list = Session::fetch(&client, &params).await.map_err(ListError::from)?;
+
+    // The output has the items as the server sent them, with any fields that are newer than this program.
+    let all = Vec::<Session>::deserialize(&list["items"])?;
+    let has_edge_nodes = !all.is_empty() || options.node_selector.is_some();
+    for name in names.iter().filter(|_| options.node_selector.is_none()) {
+        ensure!(all.iter().any(|session| session.metadata.name.as_ref() == Some(name)), "there is no edge node {name}");
+    }
+    let mut selected: Vec<_> =
+        all.into_iter().enumerate().filter(|(_, session)| options.selects(session, &names)).collect();
+    if options.offline {
+        selected.sort_by_key(|(_, session)| session.status.since.clone());
     }
 
-    let sessions = Vec::<Session>::deserialize(&list["items"])?;
-    if sessions.is_empty() {
+    if let Some(format) = options.output {
+        list["items"] = selected.iter().map(|(index, _)| list["items"][index].clone()).collect();
+        return print_as(format, &list);
+    }
+    if !has_edge_nodes {
         note(&format!("No node has the label {}=true. Use holdfast convert to set up edge nodes.", keys::node::EDGE));
+        return Ok(());
+    }
+    if selected.is_empty() {
+        note(if options.offline { "None of the selected edge nodes is offline." } else { "No edge node matches." });
         return Ok(());
     }
 
     let header = Session::COLUMNS.map(|name| name.to_uppercase().replace(' ', "-"));
     let mut rows = vec![Vec::from(header)];
-    rows.extend(sessions.iter().map(|session| Vec::from(session.cells())));
+    rows.extend(selected.iter().map(|(_, session)| Vec::from(session.cells())));
     for line in output::table(&rows)? {
         say(&line);
     }

@@ -86,6 +86,18 @@ fn is_observed(daemon_set: &DaemonSet) -> bool {
     observed_generation >= daemon_set.metadata.generation
 }
 
+/// If the DaemonSet has just changed, waits briefly for the rollout controller, so that a command that follows
+/// `kubectl set image` does not find the pods up to date.
+pub async fn until_observed(scope: &Scope, mut daemon_set: DaemonSet) -> anyhow::Result<DaemonSet> {
+    let scope = Scope { namespace: daemon_set.namespace(), ..scope.clone() };
+    let started = Instant::now();
+    while !is_observed(&daemon_set) && started.elapsed() < CATCH_UP_TIMEOUT {
+        sleep(CATCH_UP_POLL_INTERVAL).await;
+        daemon_set = managed_daemon_set(&scope, &daemon_set.name_any()).await?;
+    }
+    Ok(daemon_set)
+}
+
 /// Identifies a pod by name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodKey {
@@ -116,19 +128,10 @@ impl Selection {
         Self { api: scope.api(), labels: Selector::default(), daemon_set: None }
     }
 
-    /// Selects the pods of one managed DaemonSet.
-    ///
-    /// If the DaemonSet has just changed, this waits briefly for the rollout controller, so that a command that follows
-    /// `kubectl set image` does not find the pods up to date.
+    /// Selects the pods of one managed DaemonSet, once the rollout controller has seen its latest change.
     pub async fn of_daemon_set(scope: &Scope, target: &str) -> anyhow::Result<Self> {
-        let mut daemon_set = managed_daemon_set(scope, target).await?;
+        let daemon_set = until_observed(scope, managed_daemon_set(scope, target).await?).await?;
         let scope = Scope { namespace: daemon_set.namespace(), ..scope.clone() };
-
-        let started = Instant::now();
-        while !is_observed(&daemon_set) && started.elapsed() < CATCH_UP_TIMEOUT {
-            sleep(CATCH_UP_POLL_INTERVAL).await;
-            daemon_set = managed_daemon_set(&scope, target).await?;
-        }
 
         let name = daemon_set.name_any();
         let labels = daemon_set.spec.and_then(|spec| Selector::try_from(spec.selector).ok());

@@ -8,6 +8,7 @@
 //! | `watches` | Watches that survive outages of the API server |
 //! | `cache`, `notifier` | The informer cache of Nodes, DaemonSets and Pods, and its change notifications |
 //! | `node`, `pod` | [`NodeInfo`] and [`PodInfo`], the parts of those objects that Holdfast reads |
+//! | `crash` | Which exits of a container are crashes |
 //! | `node_role` | The definition of an edge node, a cloud node and an unclassified node |
 //! | `node_record` | What Holdfast remembers about a node beyond the life of its Node |
 //! | `site` | The nodes that share a LAN |
@@ -20,6 +21,7 @@
 
 mod backoff;
 mod cache;
+mod crash;
 pub mod events;
 mod ids;
 pub mod leader;
@@ -48,6 +50,7 @@ use tower::util::MapResponseLayer;
 
 pub use self::backoff::Backoff;
 pub use self::cache::InformerCache;
+pub use self::crash::Crash;
 pub use self::ids::{NodeName, ResourceVersion, Revision, Uid};
 pub use self::node::NodeInfo;
 pub use self::node_role::NodeRole;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, ObjectReference, Pod, PodCondition, PodSpec};
 
 use super::toleration::{EvictionDelays, eviction_delays};
-use super::{NodeName, ResourceVersion, Revision, Uid};
+use super::{Crash, NodeName, ResourceVersion, Revision, Uid};
 use crate::keys;
 
 /// The reasons for which a container waits during a normal start.
@@ -69,6 +69,8 @@ pub struct ContainerInfo {
     /// Whether the kubelet has reported an image ID, which means that the image is on the node.
     pub image_present: bool,
     pub restarts: i32,
+    /// Its latest exit, if that was a crash.
+    pub crash: Option<Box<Crash>>,
     /// Why the container is waiting, unless it is simply starting.
     pub stuck_reason: Option<StuckReason>,
 }
@@ -145,6 +147,12 @@ impl PodInfo {
     /// Whether any container has restarted.
     pub fn has_restarted(&self) -> bool {
         self.containers.iter().any(|container| container.restarts > 0)
+    }
+
+    /// The latest crash of any container, with that container.
+    pub fn last_crash(&self) -> Option<(&ContainerInfo, &Crash)> {
+        let crashes = self.containers.iter().filter_map(|container| Some((container, container.crash.as_deref()?)));
+        crashes.max_by_key(|(_, crash)| (crash.is_down, crash.at))
     }
 
     /// Why the pod is stuck or, failing that, why the first of its stuck containers is.
@@ -271,8 +279,10 @@ fn pod_stuck_reason(pod: &Pod) -> Option<StuckReason> {
 
 fn containers(pod: &Pod) -> Vec<ContainerInfo> {
     let Some(spec) = &pod.spec else { return Vec::new() };
-    let all = spec.init_containers.iter().flatten().chain(&spec.containers);
-    all.map(|container| container_info(container, container_status(pod, &container.name))).collect()
+    let info =
+        |container: &Container, is_init| container_info(container, container_status(pod, &container.name), is_init);
+    let init_containers = spec.init_containers.iter().flatten().map(|container| info(container, true));
+    init_containers.chain(spec.containers.iter().map(|container| info(container, false))).collect()
 }
 
 fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
@@ -281,12 +291,15 @@ fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus>
     all.find(|container| container.name == name)
 }
 
-fn container_info(container: &Container, status: Option<&ContainerStatus>) -> ContainerInfo {
+fn container_info(container: &Container, status: Option<&ContainerStatus>, is_init: bool) -> ContainerInfo {
+    // A sidecar is an init container that keeps running.
+    let runs_to_completion = is_init && container.restart_policy.is_none();
     ContainerInfo {
         name: container.name.clone(),
         image: container.image.clone().unwrap_or_default(),
         image_present: status.is_some_and(|status| !status.image_id.is_empty()),
         restarts: status.map_or(0, |status| status.restart_count),
+        crash: status.and_then(|status| Crash::from_status(status, runs_to_completion)).map(Box::new),
         stuck_reason: status.and_then(container_stuck_reason),
     }
 }

@@ -19,6 +19,8 @@ pub enum Verb {
     /// Pull the new images, and then replace the pod.
     #[default]
     Upgrade,
+    /// The same, towards an earlier revision.
+    Rollback,
     /// Cancel the pending request.
     Withdraw,
     /// Pull the new images, but do not replace the pod.
@@ -40,7 +42,12 @@ pub struct UpgradeCommand {
     /// The pod's UID, if the caller knows it. It keeps the command from applying to another pod of the same name.
     pub uid: Option<Uid>,
     /// The revision that the caller accepts, or [`LATEST`]. The default is the revision that is newest now.
+    ///
+    /// For a rollback it is a hash or a number, and the default is the revision that the node ran before.
     pub revision: Option<String>,
+    /// Why upgrades are suspended.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
     /// The agent queued this command while its node was offline, so no caller is waiting to be told of a rejection.
     pub deferred: bool,
 }
@@ -48,8 +55,11 @@ pub struct UpgradeCommand {
 /// The facts that [`UpgradeCommand::decide`] needs.
 pub struct CommandContext<'a> {
     pub pod: &'a PodInfo,
-    /// The DaemonSet's newest revision.
+    pub newest: &'a Revision,
+    /// The revision that the pod is to have after the command: that of a rollback, or else the newest.
     pub target: &'a TargetRevision,
+    /// The target has failed, and Holdfast takes it back.
+    pub target_is_taken_back: bool,
     /// The suspension that applies to the pod. For `Suspend` and `Resume`, it is the result of the command.
     pub suspension: Option<&'a Suspension>,
     pub node_is_online: bool,
@@ -62,10 +72,14 @@ impl UpgradeCommand {
     /// Repeating a command changes nothing, except that a failed pull is retried.
     pub fn decide(&self, by: &str, force: bool, context: &CommandContext) -> Result<PodUpgradeState, StatusError> {
         let pod = context.pod;
-        let mut state = PodUpgradeState::for_target(context.target, pod);
+        let is_rollback = context.target.revision != *context.newest;
+        let mut state = PodUpgradeState::for_target(context.target, is_rollback, pod);
 
         match self.verb {
-            Verb::Upgrade | Verb::Pull => {
+            Verb::Pull if is_rollback => {
+                return Err(StatusError::new(409, format!("pod {} is being rolled back", pod.name)));
+            }
+            Verb::Upgrade | Verb::Rollback | Verb::Pull => {
                 if let Some(suspension) = context.suspension {
                     let message = format!("pod {} was {}; resume it first", pod.name, suspension.message());
                     return Err(StatusError::new(409, message));
@@ -81,9 +95,23 @@ impl UpgradeCommand {
         Ok(with_phase_after_command(state, context))
     }
 
-    /// Builds the request to store, or rejects the command if it names a revision that is not the newest.
+    /// Builds the request to store, or rejects an upgrade that names a revision other than the newest.
     fn to_request(&self, by: &str, force: bool, context: &CommandContext) -> Result<UpgradeRequest, StatusError> {
-        let newest = &context.target.revision;
+        let newest = context.newest;
+        let request = UpgradeRequest {
+            uid: context.pod.uid.clone(),
+            revision: context.target.revision.clone(),
+            by: by.to_owned(),
+            at: context.now,
+            force,
+            // The sender of a deferred command could not know of the failure.
+            retry: context.target_is_taken_back && !self.deferred,
+            ..Default::default()
+        };
+        if self.verb == Verb::Rollback {
+            return Ok(UpgradeRequest { rollback_from: Some(newest.clone()), ..request });
+        }
+
         let named = parse::normalize(self.revision.as_deref().unwrap_or_default());
         let latest = named == LATEST;
         let revision = if latest || named.is_empty() { newest.clone() } else { Revision::from(named.as_str()) };
@@ -93,17 +121,7 @@ impl UpgradeCommand {
         if is_outdated && !self.deferred {
             return Err(StatusError::new(409, format!("revision {revision:.64} is not the newest, which is {newest}")));
         }
-
-        Ok(UpgradeRequest {
-            uid: context.pod.uid.clone(),
-            revision,
-            latest,
-            by: by.to_owned(),
-            at: context.now,
-            force,
-            pull_only: self.verb == Verb::Pull,
-            expired: is_outdated,
-        })
+        Ok(UpgradeRequest { revision, latest, pull_only: self.verb == Verb::Pull, expired: is_outdated, ..request })
     }
 }
 
@@ -130,7 +148,8 @@ fn adds_nothing_to(pending: &UpgradeRequest, new: &UpgradeRequest) -> bool {
     let adds_replacement = pending.pull_only;
     let adds_force = new.force && !pending.force;
     let changes_latest = new.latest != pending.latest;
-    !(adds_replacement || adds_force || changes_latest)
+    let adds_retry = new.retry && (!pending.retry || new.revision != pending.revision);
+    !(adds_replacement || adds_force || changes_latest || adds_retry)
 }
 
 /// Sets the phase and message that the pod shows until the rollout controller next updates them.
@@ -176,7 +195,15 @@ mod tests {
     ) -> Result<PodUpgradeState, StatusError> {
         let target = TargetRevision { revision: newest.into(), ..Default::default() };
         let now = Timestamp::now();
-        let context = CommandContext { pod, target: &target, suspension, node_is_online: true, now };
+        let context = CommandContext {
+            pod,
+            newest: &target.revision,
+            target: &target,
+            target_is_taken_back: false,
+            suspension,
+            node_is_online: true,
+            now,
+        };
 
         let state = command.decide(by, by == FORCING_USER, &context)?;
         pod.upgrade_state = state.to_stored();

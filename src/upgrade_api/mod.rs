@@ -1,7 +1,8 @@
 //! The upgrade types that the servers, the agents and the command line share.
 //!
-//! An upgrade replaces one DaemonSet pod with a pod of the DaemonSet's newest revision. A user sends an
-//! [`UpgradeCommand`]. A server applies it to the pod's [`state::PodUpgradeState`] and stores the result on the Pod.
+//! An upgrade replaces one DaemonSet pod with a pod of the DaemonSet's newest revision. A rollback is the same
+//! step towards an earlier one. A user sends an [`UpgradeCommand`].
+//! A server applies it to the pod's [`state::PodUpgradeState`] and stores the result on the Pod.
 //! The rollout controller in `control_plane::upgrade` then acts on that state, and the API shows it as a
 //! [`PodUpgrade`].
 //!
@@ -10,12 +11,13 @@
 //! | `command` | What a user can ask for, and how that changes a pod's state |
 //! | `state` | The state that is stored on each Pod |
 //! | `suspension` | The suspensions that are stored on each Node |
-//! | `revision` | The DaemonSet's newest revision, and the images that it changes |
+//! | `revision` | A DaemonSet's revision, and the images that it changes |
 //! | `policy` | The DaemonSet's annotations: strategy, `max-unavailable`, waves and maintenance windows |
-//! | `pod_upgrade` | The resource that the aggregated API serves |
+//! | `pod_upgrade`, `history` | The resources that the aggregated API serves |
 //! | `wire` | The messages between a server and an agent |
 
 pub mod command;
+pub mod history;
 pub mod pod_upgrade;
 pub mod policy;
 pub mod revision;

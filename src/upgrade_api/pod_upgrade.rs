@@ -1,6 +1,6 @@
 //! `PodUpgrade`, the resource that the aggregated API serves.
 //!
-//! It is never stored. Each one is computed from a Pod and the upgrade state on that Pod. The doc comments of the three
+//! It is never stored. Each one is computed from a Pod and the upgrade state on that Pod. The doc comments of the
 //! structs go into the OpenAPI schema, so they are what `kubectl explain` shows.
 
 use k8s_openapi::api::core::v1::Pod;
@@ -39,12 +39,17 @@ pub struct PodUpgradeSpec {
     pub requested: bool,
     /// The revision that the request is for, by default the newest at the time. The request expires if the DaemonSet
     /// gets a newer revision first. "latest" requests whichever revision is newest when the node is ready.
+    ///
+    /// For the rollback subresource it is a revision's hash or number, by default the one that the node ran before.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub revision: String,
     /// Replace the pod without the approval of its node's agent. Images are still pulled first. This requires the RBAC
-    /// verb "force" on pods/upgrade.
+    /// verb "force" on pods/upgrade, or on pods/rollback.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub force: bool,
+    /// Why upgrades are suspended, in up to 200 characters. Only the suspend subresource reads it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -64,8 +69,11 @@ pub struct PodUpgradeStatus {
     pub daemon_set: String,
     /// The pod's revision.
     pub current_revision: String,
-    /// The DaemonSet's newest revision.
+    /// The DaemonSet's newest revision or, during a rollback, the revision that the pod goes back to.
     pub target_revision: String,
+    /// Whether the pod is to be rolled back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rollback: bool,
     /// The containers whose image changes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<ImageChange>,
@@ -74,12 +82,43 @@ pub struct PodUpgradeStatus {
     /// Why the pod itself is not running, such as CrashLoopBackOff.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub failure: String,
+    /// The latest crash of one of the pod's containers. An exit that a reboot has caused is no crash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_crash: Option<LastCrash>,
     /// Who requested the upgrade.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub requested_by: String,
     /// When the upgrade was requested.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LastCrash {
+    /// The container's name.
+    pub container: String,
+    /// The container's exit code.
+    pub exit_code: i32,
+    /// The runtime's reason for the exit, such as Error or OOMKilled.
+    pub reason: String,
+    /// When the container exited, by the node's clock.
+    pub at: Option<Time>,
+    /// How often the container has been restarted.
+    pub restarts: i32,
+}
+
+impl LastCrash {
+    fn of(pod: &PodInfo) -> Option<Self> {
+        let (container, crash) = pod.last_crash()?;
+        Some(Self {
+            container: container.name.clone(),
+            exit_code: crash.exit_code,
+            reason: crash.reason.clone(),
+            at: Some(Time(crash.at)),
+            restarts: container.restarts,
+        })
+    }
 }
 
 impl PodUpgrade {
@@ -109,7 +148,7 @@ impl From<&Pod> for PodUpgrade {
 impl PodUpgradeSpec {
     fn from_request(request: &UpgradeRequest) -> Self {
         let revision = if request.latest { LATEST } else { request.revision.as_str() };
-        Self { requested: true, revision: revision.to_owned(), force: request.force }
+        Self { requested: true, revision: revision.to_owned(), force: request.force, reason: String::new() }
     }
 }
 
@@ -129,9 +168,11 @@ impl PodUpgradeStatus {
             daemon_set: pod.daemon_set.as_ref().map(|owner| owner.name.clone()).unwrap_or_default(),
             current_revision: pod.revision.to_string(),
             target_revision: target_revision.to_string(),
+            rollback: state.target.as_ref().is_some_and(|target| target.rollback),
             images,
             ready: pod.ready,
             failure: pod.first_stuck_reason().map(ToString::to_string).unwrap_or_default(),
+            last_crash: LastCrash::of(pod),
             requested_by: request.map(|request| request.by.clone()).unwrap_or_default(),
             requested_at: request.map(|request| Time(request.at)),
         }

@@ -15,25 +15,40 @@ use serde_json::json;
 use crate::k8s::{NodeInfo, PodInfo, patch_params};
 use crate::keys;
 
-/// Who suspended a DaemonSet's upgrades on a node, and when.
+/// Who suspended a DaemonSet's upgrades on a node, when and why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Suspension {
     pub by: String,
     pub at: Timestamp,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
 }
 
+/// In characters. A Node has room for 256 KiB of annotations, which all DaemonSets' suspensions share.
+const MAX_REASON_LENGTH: usize = 200;
+
 impl Suspension {
+    /// Puts a reason on one line. The error is a message for the user.
+    pub fn parse_reason(text: &str) -> Result<String, String> {
+        let reason = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        if reason.chars().count() > MAX_REASON_LENGTH {
+            return Err(format!("the reason is longer than {MAX_REASON_LENGTH} characters"));
+        }
+        Ok(reason)
+    }
+
     /// The suspension of `pod`'s DaemonSet on `node`, if there is one.
     pub fn find(node: &NodeInfo, pod: &PodInfo) -> Option<Self> {
         let annotation = node.suspended.as_deref()?;
         parse_annotation(annotation).remove(&daemon_set_key(pod))
     }
 
-    /// A phrase such as `suspended by ann at 2026-06-01T12:00:00Z`.
+    /// A phrase such as `suspended by ann at 2026-06-01T12:00:00Z: stocktaking`.
     pub fn message(&self) -> String {
-        // The name is truncated, because before Kubernetes 1.30 the node's kubelet can write the annotation.
-        format!("suspended by {:.200} at {:.0}", self.by, self.at)
+        // The texts are truncated, because before Kubernetes 1.30 the node's kubelet can write the annotation.
+        let separator = if self.reason.is_empty() { "" } else { ": " };
+        format!("suspended by {:.200} at {:.0}{separator}{:.MAX_REASON_LENGTH$}", self.by, self.at, self.reason)
     }
 
     /// Stores `suspension` for `pod`'s DaemonSet on `pod`'s node or, given `None`, removes the stored one.

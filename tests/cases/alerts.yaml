@@ -10,6 +10,8 @@ tests:
       - {series: 'holdfast_leader{pod="b"}', values: 0x90}
       - {series: 'holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 2592000x90}
       - {series: 'holdfast_rollout_halted{namespace="shop",daemonset="till"}', values: 0x84 1x5}
+      - {series: 'holdfast_rollout_revision_failed{namespace="shop",daemonset="till"}', values: 0x90}
+      - {series: 'holdfast_rollout_failing_nodes{namespace="shop",daemonset="till"}', values: 0x70 1x19}
       - {series: 'holdfast_rollout_blocked{namespace="shop",daemonset="till"}', values: 0x70 1x19}
       - {series: 'holdfast_upgrade_pods{namespace="shop",daemonset="till",phase="Waiting"}', values: 9x90}
       - {series: 'holdfast_api_requests_total{code="404"}', values: 0+9x90}
@@ -26,6 +28,9 @@ tests:
       - {series: holdfast_leader, values: 0x90}
       - {series: 'holdfast_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 86400x90}
       - {series: 'holdfast_rollout_halted{namespace="shop",daemonset="till"}', values: 1x90}
+      - {series: 'holdfast_rollout_revision_failed{namespace="shop",daemonset="till"}', values: 1x90}
+      - {series: 'holdfast_rollout_failing_nodes{namespace="shop",daemonset="till"}', values: 2x90}
+      - {series: 'holdfast_rollout_failing_nodes{namespace="shop",daemonset="kiosk"}', values: 1x90}
       - {series: 'holdfast_rollout_blocked{namespace="shop",daemonset="kiosk"}', values: 1x90}
       - {series: 'holdfast_upgrade_pods{namespace="shop",daemonset="till",phase="Failed"}', values: 1x90}
       - {series: 'holdfast_api_requests_total{code="503"}', values: 0+9x90}
@@ -41,6 +46,8 @@ tests:
           - {labels: '{alertname="HoldfastDown"}', value: 1}
           - {labels: '{alertname="HoldfastHasNoLeader"}', value: 1}
           - {labels: '{alertname="HoldfastCertificateExpires"}', value: 1}
+          - {labels: '{alertname="HoldfastRevisionFailed"}', value: 1}
+          - {labels: '{alertname="HoldfastPodsFail"}', value: 1}
           - {labels: '{alertname="HoldfastRolloutHalted"}', value: 1}
           - {labels: '{alertname="HoldfastRolloutBlocked"}', value: 1}
           - {labels: '{alertname="HoldfastPullsFail"}', value: 1}

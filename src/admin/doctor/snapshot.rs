@@ -95,6 +95,6 @@ impl Snapshot {
 }
 
 async fn fetch_sessions(client: &Client) -> anyhow::Result<Vec<Session>> {
-    let mut list = Session::fetch(client).await?;
+    let mut list = Session::fetch(client, &ListParams::default()).await?;
     Ok(serde_json::from_value(list["items"].take())?)
 }

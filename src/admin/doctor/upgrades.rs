@@ -28,6 +28,7 @@ const REPORT_DELAY: Duration = Duration::from_secs(3);
 pub async fn check_rollouts(client: &Client, namespace: Option<&str>, api_answers: bool) -> CheckResult {
     let daemon_sets = scoped_api::<DaemonSet>(client, namespace).list(&ListParams::default()).await?;
     let mut problems: Vec<_> = daemon_sets.iter().filter_map(check_daemon_set).collect();
+    problems.extend(daemon_sets.iter().filter_map(check_pinned_revisions));
 
     // If the aggregated API does not answer, the `api` check reports that.
     if api_answers {
@@ -47,6 +48,13 @@ fn check_daemon_set(daemon_set: &DaemonSet) -> Option<Problem> {
 
     let report = read_report(daemon_set)?;
     match report.outcome {
+        Outcome::Halted if report.revision_has_failed() => Some(Problem::failure(
+            format!("the newest revision of DaemonSet {namespace}/{name} has failed: {}", report.message),
+            format!(
+                "see holdfast -n {namespace} status {name}; then roll out a fixed revision, \
+                 or run kubectl -n {namespace} rollout undo daemonset/{name}"
+            ),
+        )),
         Outcome::Halted => Some(Problem::failure(
             format!("DaemonSet {namespace}/{name} is halted: {}", report.message),
             format!("roll out a fixed revision, or run kubectl -n {namespace} rollout undo daemonset/{name}"),
@@ -61,6 +69,15 @@ fn check_daemon_set(daemon_set: &DaemonSet) -> Option<Problem> {
         )),
         _ => None,
     }
+}
+
+fn check_pinned_revisions(daemon_set: &DaemonSet) -> Option<Problem> {
+    let report = read_report(daemon_set)?;
+    let cause = report.unusable_revisions().next()?;
+    Some(Problem::warning(
+        format!("DaemonSet {}/{}: {cause}", daemon_set.namespace().unwrap_or_default(), daemon_set.name_any()),
+        "remove the cause, or upgrade the nodes that are pinned at that revision",
+    ))
 }
 
 /// Finds the managed DaemonSets on whose latest change the servers have not reported.

@@ -5,12 +5,14 @@
 use super::finding::{CheckResult, Problem};
 use super::{OPEN_SERVER_PORT, REINSTALL, Snapshot};
 use crate::admin::install::objects::Object;
-use crate::admin::install::{manifests, probes};
+use crate::admin::install::{self, manifests, probes};
 
 pub async fn check(cluster: &Snapshot) -> CheckResult {
     let mut problems = Vec::new();
     for expected in manifests::all_objects()?.into_iter().filter(Object::is_webhook_configuration) {
-        problems.extend(check_configuration(cluster, &expected).await?);
+        if expected.calls_servers_directly() || install::supports_admission_policies(&cluster.client).await? {
+            problems.extend(check_configuration(cluster, &expected).await?);
+        }
     }
     // With a broken configuration, the probes would fail too, and suggest the wrong fix.
     if !problems.is_empty() {
@@ -29,7 +31,8 @@ async fn check_configuration(cluster: &Snapshot, expected: &Object) -> kube::Res
         return Ok(Some(Problem::failure(format!("the {} is missing", expected.title()), REINSTALL)));
     };
 
-    if cluster.ca_bundle().is_some_and(|pem| probes::has_ca_bundle(&Object(actual.data), pem)) {
+    let has_ca = cluster.ca_bundle().is_some_and(|pem| probes::has_ca_bundle(&Object(actual.data), pem));
+    if has_ca || !expected.calls_servers_directly() {
         return Ok(None);
     }
 

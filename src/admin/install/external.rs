@@ -28,11 +28,12 @@ pub fn route_to(address: &Address, objects: &mut Vec<Object>) {
         match object.kind() {
             "Service" => object.0["spec"] = service_spec.clone(),
             "APIService" => object.0["spec"]["service"]["port"] = address.port.into(),
-            _ => {
+            _ if object.calls_servers_directly() => {
                 for webhook in object.webhooks_mut().into_iter().flatten() {
                     webhook["clientConfig"]["service"]["port"] = address.port.into();
                 }
             }
+            _ => {}
         }
     }
 

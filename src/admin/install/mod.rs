@@ -188,8 +188,10 @@ async fn add_ca_bundles(client: &Client, objects: &mut [Object]) -> kube::Result
         if object.kind() == "APIService" {
             object.0["spec"]["caBundle"] = ca_bundle.clone();
         }
-        for webhook in object.webhooks_mut().into_iter().flatten() {
-            webhook["clientConfig"]["caBundle"] = ca_bundle.clone();
+        if object.calls_servers_directly() {
+            for webhook in object.webhooks_mut().into_iter().flatten() {
+                webhook["clientConfig"]["caBundle"] = ca_bundle.clone();
+            }
         }
     }
     Ok(())

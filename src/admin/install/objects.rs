@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::Report;
 use crate::k8s::{describe_error, status_code};
+use crate::keys;
 
 const FIELD_MANAGER: &str = "holdfast-install";
 
@@ -46,6 +47,12 @@ impl Object {
 
     pub fn is_webhook_configuration(&self) -> bool {
         self.kind().ends_with("WebhookConfiguration")
+    }
+
+    /// Whether this is a webhook configuration that names the servers' Service, and so needs their CA. The pod webhook is
+    /// called through the aggregated API instead.
+    pub fn calls_servers_directly(&self) -> bool {
+        self.is_webhook_configuration() && self.name() != keys::object::PIN_WEBHOOK
     }
 
     /// Whether this is an admission policy or its binding.

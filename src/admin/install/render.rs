@@ -41,7 +41,10 @@ fn is_needed(object: &Object, settings: &Settings) -> bool {
     let servers_run_in_cluster = settings.external.is_none();
 
     match object.kind() {
-        _ if object.is_admission_policy() => settings.minor_version >= ADMISSION_POLICIES_SINCE,
+        // Only the policies limit what the pod webhook may do to a pod.
+        _ if object.is_admission_policy() || object.name() == object::PIN_WEBHOOK => {
+            settings.minor_version >= ADMISSION_POLICIES_SINCE
+        }
         "Deployment" | "PodDisruptionBudget" => servers_run_in_cluster,
         "Service" if object.name() == object::TUNNEL_SERVICE => servers_run_in_cluster,
         "DaemonSet" => settings.image.is_some(),

@@ -73,7 +73,7 @@ impl<'a> Waiter<'a> {
 
     pub async fn until_webhooks_and_api_work(&self) -> anyhow::Result<()> {
         let mut configurations = manifests::all_objects()?;
-        configurations.retain(Object::is_webhook_configuration);
+        configurations.retain(Object::calls_servers_directly);
 
         self.until(async |client| {
             // Each call may reach another kube-apiserver, and another replica.

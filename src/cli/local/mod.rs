@@ -9,6 +9,7 @@ mod status;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
+use clap::builder::StringValueParser;
 use http::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,7 +18,8 @@ use super::output::{Format, print_as, say};
 use crate::edge::agent::{self, AgentStatus};
 use crate::k8s::StatusError;
 use crate::net::loopback;
-use crate::upgrade_api::{Phase, PodUpgrade};
+use crate::parse::Strict;
+use crate::upgrade_api::{LATEST, Phase, PodUpgrade};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,6 +44,16 @@ enum Command {
         /// Accept whichever revision is the newest when the request is delivered, not only the one known now
         #[arg(long)]
         latest: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Request that one of this node's pods goes back to an earlier revision; while the node is offline, it is queued
+    Rollback {
+        /// The pod's name or the start of it, with NAMESPACE/ in front if that is needed
+        pod: String,
+        /// The revision's number or hash [default: the revision that this node ran before]
+        #[arg(long, value_name = "REVISION", value_parser = Strict(StringValueParser::new()))]
+        to_revision: Option<String>,
         #[command(flatten)]
         output: Output,
     },
@@ -96,37 +108,57 @@ pub async fn run(Options { command, agent }: Options, namespace: Option<&str>) -
         Command::Status(Output { output }) => status::run(&agent, output).await,
         Command::Pods(Output { output }) => pods::run(&agent, namespace, output).await,
         Command::Logs(options) => logs::run(options, namespace).await,
-        Command::Upgrade { pod, latest, output } => upgrade(&agent, &pod, namespace, latest, output.output).await,
+        Command::Upgrade { pod, latest, output } => {
+            let request = Request { action: "upgrade", revision: latest.then(|| LATEST.into()) };
+            request.send(&agent, &pod, namespace, output.output).await
+        }
+        Command::Rollback { pod, to_revision, output } => {
+            Request { action: "rollback", revision: to_revision }.send(&agent, &pod, namespace, output.output).await
+        }
     }
 }
 
-async fn upgrade(
-    agent: &Agent,
-    typed: &str,
-    namespace: Option<&str>,
-    latest: bool,
-    output: Option<Format>,
-) -> anyhow::Result<()> {
-    let list = agent.pod_list().await?;
-    let pods = list["items"].as_array().into_iter().flatten().map(PodName::of);
-    let PodName { namespace, name } = PodName::resolve(typed, namespace, pods)?;
+/// An upgrade or a rollback.
+struct Request {
+    /// The last segment of the local API's path.
+    action: &'static str,
+    revision: Option<String>,
+}
 
-    let query = if latest { "?revision=latest" } else { "" };
-    let path = format!("/openyurt.io/v1/namespaces/{namespace}/pods/{name}/upgrade{query}");
-    let answer: PodUpgrade = agent.call(Method::POST, &path).await?;
-    if let Some(format) = output {
-        return print_as(format, &answer);
+impl Request {
+    async fn send(
+        self,
+        agent: &Agent,
+        typed: &str,
+        namespace: Option<&str>,
+        output: Option<Format>,
+    ) -> anyhow::Result<()> {
+        let list = agent.pod_list().await?;
+        let pods = list["items"].as_array().into_iter().flatten().map(PodName::of);
+        let PodName { namespace, name } = PodName::resolve(typed, namespace, pods)?;
+
+        let action = self.action;
+        let revision = self.revision.map(|revision| ("revision", revision));
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(revision).finish();
+        let path = format!("/openyurt.io/v1/namespaces/{namespace}/pods/{name}/{action}?{query}");
+        let answer: PodUpgrade = agent.call(Method::POST, &path).await?;
+        if let Some(format) = output {
+            return print_as(format, &answer);
+        }
+
+        let requests = agent.status().await.map(|status| status.requests).unwrap_or_default();
+        let is_queued = requests.iter().any(|request| request.namespace == namespace && request.name == name);
+        let outcome = match answer.status.phase {
+            _ if is_queued => format!("the {action} is queued: {}", answer.status.message),
+            _ if answer.spec.requested => {
+                format!("the {action} has been requested; holdfast local pods shows its progress")
+            }
+            Phase::UpToDate => "it is up to date".to_owned(),
+            _ => format!("it stays at revision {}: {}", answer.status.current_revision, answer.status.message),
+        };
+        say(&format!("{namespace}/{name}: {outcome}"));
+        Ok(())
     }
-
-    let requests = agent.status().await.map(|status| status.requests).unwrap_or_default();
-    let is_queued = requests.iter().any(|request| request.namespace == namespace && request.name == name);
-    let outcome = match answer.status.phase {
-        _ if is_queued => format!("the upgrade is queued: {}", answer.status.message),
-        Phase::UpToDate => "it is up to date".to_owned(),
-        _ => "the upgrade has been requested; holdfast local pods shows its progress".to_owned(),
-    };
-    say(&format!("{namespace}/{name}: {outcome}"));
-    Ok(())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

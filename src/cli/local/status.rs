@@ -147,6 +147,7 @@ fn describe_neighbour(neighbour: &NeighbourStatus) -> String {
 fn describe_request(request: &UpgradeCommand) -> String {
     let action = match request.verb {
         Verb::Upgrade => "upgrade",
+        Verb::Rollback => "roll back",
         Verb::Pull => "pull the new images of",
         Verb::Withdraw => "withdraw the upgrade of",
         Verb::Suspend => "suspend upgrades of",

@@ -1,4 +1,4 @@
-//! Resolves the arguments of `upgrade`, `suspend` and `resume` to a set of pods.
+//! Resolves the arguments of `upgrade`, `rollback`, `suspend` and `resume` to a set of pods.
 //!
 //! The user names either pods, or one DaemonSet and some of its nodes. All arguments are resolved before the first
 //! request is sent, so a command with an argument that cannot be resolved changes nothing.
@@ -9,6 +9,7 @@ use anyhow::{anyhow, bail, ensure};
 use kube::ResourceExt;
 
 use crate::cli::kube_flags::{Scope, parse_object_name};
+use crate::cli::output::note;
 use crate::cli::selection::{ListError, PodKey, Selection, strip_daemon_set_kind};
 use crate::parse;
 use crate::upgrade_api::PodUpgrade;
@@ -33,14 +34,22 @@ pub struct Targets {
     all_nodes: bool,
 }
 
+/// Which of the pods that `--node-selector` or `--all-nodes` finds are meant.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PodFilter {
+    All,
+    /// A rollback of a whole group must not take the nodes that never got the newest revision further back.
+    OnNewestRevision,
+}
+
 impl Targets {
-    pub async fn resolve(&self, scope: &Scope) -> anyhow::Result<BTreeSet<PodKey>> {
+    pub async fn resolve(&self, scope: &Scope, filter: PodFilter) -> anyhow::Result<BTreeSet<PodKey>> {
         let selects_nodes = !self.node.is_empty() || self.node_selector.is_some() || self.all_nodes;
-        if selects_nodes { self.daemon_set_pods(scope).await } else { self.named_pods(scope).await }
+        if selects_nodes { self.daemon_set_pods(scope, filter).await } else { self.named_pods(scope).await }
     }
 
     /// The pods that the named DaemonSet has on the selected nodes.
-    async fn daemon_set_pods(&self, scope: &Scope) -> anyhow::Result<BTreeSet<PodKey>> {
+    async fn daemon_set_pods(&self, scope: &Scope, filter: PodFilter) -> anyhow::Result<BTreeSet<PodKey>> {
         let [daemon_set] = &self.targets[..] else {
             bail!("--node, --node-selector and --all-nodes take exactly one DaemonSet; to name pods, leave them out");
         };
@@ -58,6 +67,18 @@ impl Targets {
             pods.retain(|pod| nodes.contains(&pod.status.node));
         }
         ensure!(!pods.is_empty(), "{daemon_set} has no pod on any of the selected nodes");
+
+        if filter == PodFilter::OnNewestRevision && self.node.is_empty() {
+            let is_older = |pod: &mut PodUpgrade| {
+                !pod.status.rollback && pod.status.current_revision != pod.status.target_revision
+            };
+            let skipped = pods.extract_if(.., is_older).count();
+            if skipped > 0 {
+                note(&format!(
+                    "Nodes that do not run the newest revision are left as they are: {skipped} of the selected."
+                ));
+            }
+        }
         Ok(pods.iter().map(PodKey::of).collect())
     }
 

@@ -1,4 +1,4 @@
-//! `holdfast upgrade --wait` watches the requested upgrades until each has succeeded or failed.
+//! `--wait` watches the requested upgrades or rollbacks until each has succeeded or failed.
 //!
 //! An upgrade replaces the pod with one of another name. So it is judged by the old pod while that exists, and then by
 //! the pod that the same DaemonSet has on the same node.
@@ -26,7 +26,7 @@ struct PendingUpgrade {
 }
 
 /// Waits for the upgrades of `requested`, and returns whether all of them succeeded.
-pub async fn until_upgraded(scope: &Scope, requested: Vec<PodUpgrade>) -> anyhow::Result<bool> {
+pub async fn until_replaced(scope: &Scope, requested: Vec<PodUpgrade>) -> anyhow::Result<bool> {
     let progress = Progress::new(requested.len())?;
     let mut pending: Vec<_> =
         requested.into_iter().map(|pod| PendingUpgrade { last_line: status_line(&pod), requested: pod }).collect();
@@ -60,19 +60,19 @@ pub async fn until_upgraded(scope: &Scope, requested: Vec<PodUpgrade>) -> anyhow
 fn upgrade_status(requested: &PodUpgrade, pods: &Pods) -> UpgradeStatus {
     let old_pod = pods.get(&PodKey::of(requested)).filter(|pod| pod.metadata.uid == requested.metadata.uid);
     match old_pod {
-        Some(old_pod) => status_of_old_pod(old_pod),
+        Some(old_pod) => status_of_old_pod(old_pod, requested),
         None => status_of_replacement(requested, pods),
     }
 }
 
-fn status_of_old_pod(pod: &PodUpgrade) -> UpgradeStatus {
+fn status_of_old_pod(pod: &PodUpgrade, requested: &PodUpgrade) -> UpgradeStatus {
     if pod.metadata.deletion_timestamp.is_some() {
         return UpgradeStatus::Pending(format!("{} on {}: terminating", pod.name_any(), pod.status.node));
     }
 
     let line = status_line(pod);
     match pod.status.phase {
-        Phase::UpToDate => UpgradeStatus::Succeeded(line),
+        Phase::UpToDate if !requested.status.rollback => UpgradeStatus::Succeeded(line),
         Phase::Failed | Phase::Suspended => UpgradeStatus::Failed(line),
         _ if pod.spec.requested => UpgradeStatus::Pending(line),
         _ => UpgradeStatus::Failed(format!("{line}; the request expired or was withdrawn")),
@@ -93,7 +93,11 @@ fn status_of_replacement(old_pod: &PodUpgrade, pods: &Pods) -> UpgradeStatus {
 
     let new_name = new_pod.name_any();
     let status = &new_pod.status;
-    if status.ready {
+    let has_same_revision = status.current_revision == old_pod.status.current_revision;
+    if has_same_revision && (new_pod.spec.requested || status.ready) {
+        // Something else has deleted a pinned pod, and the new one has inherited the request.
+        status_of_old_pod(new_pod, old_pod)
+    } else if status.ready {
         let revision = &status.current_revision;
         UpgradeStatus::Succeeded(format!("{old_name} on {node}: replaced by {new_name}, at revision {revision}"))
     } else if status.failure.is_empty() {

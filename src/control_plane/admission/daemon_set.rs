@@ -6,7 +6,8 @@
 use serde::Deserialize;
 
 use super::{Metadata, Request, Verdict};
-use crate::upgrade_api::policy::{Policy, ignored_key_warnings, split_numbers};
+use crate::keys;
+use crate::upgrade_api::policy::{Policy, Workload, ignored_key_warnings, ignored_pin_warnings, split_numbers};
 
 /// kube-apiserver truncates a response's warnings at 4 KiB in total.
 const MAX_WARNINGS: usize = 16;
@@ -38,17 +39,20 @@ struct Template {
 }
 
 impl DaemonSet {
-    fn policy(&self) -> Policy {
-        Policy::from_annotations(self.metadata.annotations(), self.spec.update_strategy.strategy_type.as_deref())
+    fn policy(&self, namespace: &str) -> Policy {
+        let update_type = self.spec.update_strategy.strategy_type.as_deref();
+        let pin_label = self.spec.template.metadata.labels().get(keys::pod::PIN_REVISION).map(String::as_str);
+        Policy::from_annotations(self.metadata.annotations(), Workload { namespace, update_type, pin_label })
     }
 }
 
 pub(super) fn review(request: &Request<DaemonSet>) -> Verdict {
     let Some(new) = &request.object else { return Verdict::default() };
-    let policy = new.policy();
+    let policy = new.policy(&request.namespace);
 
     // A problem that is already stored must not block other changes, such as the removal of a finalizer.
-    let stored_problems = request.old_object.as_ref().map(|old| old.policy().problems).unwrap_or_default();
+    let stored_problems =
+        request.old_object.as_ref().map(|old| old.policy(&request.namespace).problems).unwrap_or_default();
     let (mut old_problems, mut new_problems): (Vec<_>, Vec<_>) =
         policy.problems.into_iter().partition(|problem| stored_problems.contains(problem));
 
@@ -71,6 +75,8 @@ pub(super) fn review(request: &Request<DaemonSet>) -> Verdict {
     let mut warnings = old_problems;
     warnings.extend(policy.warnings);
     warnings.extend(ignored_key_warnings(annotations, &wrong_places));
+    let all_places = [&wrong_places[..], &[("annotations", annotations)]].concat();
+    warnings.extend(ignored_pin_warnings(template.labels(), &all_places));
     warnings.truncate(MAX_WARNINGS);
 
     let mut verdict = Verdict { warnings, ..Default::default() };

@@ -20,7 +20,7 @@ const MAX_VALUE_BYTES: usize = 256 << 10;
 
 /// Whether a webhook reads the value of this label or annotation.
 fn is_own_key(key: &str) -> bool {
-    let others = [keys::service::KEEP_NODE_PORTS, keys::node::EDGE, keys::node::KUBELET_PORT];
+    let others = [keys::service::KEEP_NODE_PORTS, keys::node::EDGE, keys::node::KUBELET_PORT, keys::pod::PIN_REVISION];
     keys::daemon_set::ALL.contains(&key) || others.contains(&key)
 }
 

@@ -6,13 +6,15 @@
 //! | `/mutate/returning-services` | `returning` | Gives a recreated Service its NodePorts back |
 //! | `/validate/daemonsets` | `daemon_set` | Validates a DaemonSet's upgrade annotations |
 //! | `/mutate/nodes` | `node` | Stops a kubelet from undoing the kubelet port override |
+//! | [`PIN_PATH`] | `pod` | Gives a pinned DaemonSet's new pod the revision of its node |
 //!
 //! Each module has a function `review`, which maps a [`Request`] to a [`Verdict`]. This file does the HTTP and the
-//! metrics around them. Only `returning` has state and calls the API server. The others decide from the review alone.
+//! metrics around them. Only `returning` and `pod` call the API server. The others decide from the review alone.
 
 mod daemon_set;
 mod metadata;
 mod node;
+mod pod;
 mod returning;
 mod review;
 mod service;
@@ -24,6 +26,7 @@ use std::time::Instant;
 
 use actix_web::web::{self, Bytes, Data, Payload, ServiceConfig};
 use actix_web::{HttpMessage, HttpRequest, HttpResponse};
+use kube::Client;
 use prometheus::{HistogramVec, IntCounterVec, exponential_buckets, register_histogram_vec, register_int_counter_vec};
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
@@ -34,6 +37,10 @@ use self::review::{PatchOperation, Request, Verdict};
 use crate::control_plane::nodeport::ReleasedPorts;
 use crate::k8s::StatusError;
 use crate::web::{Charge, LARGE_BODY_BYTES, read_body, resource};
+
+/// The pod webhook hands out pod templates, and kube-apiserver shows a webhook no credential. So this one is a path of the
+/// aggregated API, which kube-apiserver calls through itself, as a user that the servers can recognize.
+pub const PIN_PATH: &str = "/apis/holdfast.dev/v1/pinreviews";
 
 /// A review holds the old and the new object, each of up to 3 MiB.
 const MAX_REVIEW_BYTES: usize = 7 << 20;
@@ -94,6 +101,15 @@ async fn serve_returning_services(
         returning::review(change, released).await
     };
     serve("returning-services", request.clone(), payload, returning::Change::from_review, conclude).await
+}
+
+/// Serves [`PIN_PATH`]. The caller must have checked that the request is kube-apiserver's own.
+pub async fn serve_pinned_pods(
+    client: &Client,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<HttpResponse, StatusError> {
+    serve("pinned-pods", request, payload, |review| review, async |review| pod::review(review, client).await).await
 }
 
 /// Answers one AdmissionReview. `webhook` is the label for the metrics.

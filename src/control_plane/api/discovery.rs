@@ -71,6 +71,13 @@ fn legacy_resources() -> Value {
         resources.push(pod_entry(&format!("pods/{}", subresource.as_str()), "", subresource.verbs()));
     }
     resources.push(json!({
+        "name": "rollouthistories",
+        "singularName": "rollouthistory",
+        "namespaced": true,
+        "kind": "RolloutHistory",
+        "verbs": Resource::Histories.verbs(),
+    }));
+    resources.push(json!({
         "name": "sessions",
         "singularName": "session",
         "namespaced": false,
@@ -97,6 +104,13 @@ fn aggregated(discovery_version: &str) -> Value {
         "verbs": Resource::Pods.verbs(),
         "subresources": subresources,
     });
+    let histories = json!({
+        "resource": "rollouthistories",
+        "singularResource": "rollouthistory",
+        "responseKind": {"group": GROUP, "version": "v1", "kind": "RolloutHistory"},
+        "scope": "Namespaced",
+        "verbs": Resource::Histories.verbs(),
+    });
     let sessions = json!({
         "resource": "sessions",
         "singularResource": "session",
@@ -105,7 +119,7 @@ fn aggregated(discovery_version: &str) -> Value {
         "verbs": Resource::Sessions.verbs(),
     });
 
-    let version = json!({"version": "v1", "freshness": "Current", "resources": [pods, sessions]});
+    let version = json!({"version": "v1", "freshness": "Current", "resources": [pods, histories, sessions]});
     json!({
         "apiVersion": format!("apidiscovery.k8s.io/{discovery_version}"),
         "kind": "APIGroupDiscoveryList",

@@ -102,7 +102,7 @@ async fn write_list(
 }
 
 /// The names of the Nodes that match a label selector, which kube-apiserver evaluates.
-async fn nodes_matching(state: &State, selector: &str) -> Result<HashSet<NodeName>, StatusError> {
+pub(super) async fn nodes_matching(state: &State, selector: &str) -> Result<HashSet<NodeName>, StatusError> {
     let api = Api::<Node>::all(state.client.clone());
     let mut params = ListParams::default().labels(selector).limit(NODE_PAGE_SIZE);
 

@@ -7,7 +7,8 @@
 //! |---|---|---|
 //! | `pods`, a `PodUpgrade` for each managed pod | get, list, watch | `pod`, `list`, `watch` |
 //! | `pods/upgrade` | get, create, update, patch | `pod`, `write_body` |
-//! | `pods/suspend`, `pods/resume` | create | `pod`, `write_body` |
+//! | `pods/rollback`, `pods/suspend`, `pods/resume` | create | `pod`, `write_body` |
+//! | `rollouthistories`, a `RolloutHistory` for each managed DaemonSet | get | `upgrade::history` |
 //! | `sessions`, a `Session` for each edge node | get, list | `sessions` |
 //!
 //! A request is parsed (`request`), authenticated and authorized (`auth`), handled, and answered in the format that the
@@ -46,14 +47,18 @@ use tracing::{Instrument, info_span};
 
 use self::auth::User;
 use self::request::{ApiRequest, Resource, Subresource, Verb};
-use crate::control_plane::upgrade::UpgradeService;
+use crate::control_plane::upgrade::{UpgradeService, history};
 use crate::k8s::{InformerCache, StatusError};
 use crate::pki::ClusterTrust;
 use crate::web::{Charge, Connection, Turns, resource};
 
 const SESSIONS_PATH: &str = "/apis/holdfast.dev/v1/sessions";
+const HISTORY_PATH: &str = "/apis/holdfast.dev/v1/namespaces/{namespace}/rollouthistories/{name}";
 const ALL_PODS_PATH: &str = "/apis/holdfast.dev/v1/pods";
 const NAMESPACED_PODS_PATH: &str = "/apis/holdfast.dev/v1/namespaces/{namespace}/pods";
+
+/// The user as which kube-apiserver calls itself.
+const KUBE_APISERVER_USER: &str = "system:apiserver";
 
 /// What a request is charged while it is handled, mostly for a connection of its own to kube-apiserver.
 const REQUEST_BYTES: usize = 64 << 10;
@@ -88,6 +93,14 @@ impl State {
         let trust = self.trust.borrow().clone();
         User::authenticate(request, &trust)
     }
+
+    /// Fails unless kube-apiserver has made the request itself, and not merely proxied it for a user.
+    pub fn require_kube_apiserver(&self, request: &HttpRequest) -> Result<(), StatusError> {
+        if self.authenticate(request)?.name == KUBE_APISERVER_USER {
+            return Ok(());
+        }
+        Err(StatusError::new(403, "only kube-apiserver itself may call this path"))
+    }
 }
 
 /// Adds the API's routes. The app's data must include a [`State`].
@@ -97,11 +110,12 @@ pub fn routes(config: &mut ServiceConfig) {
         ALL_PODS_PATH.to_owned(),
         NAMESPACED_PODS_PATH.to_owned(),
         format!("{NAMESPACED_PODS_PATH}/{{name}}"),
-        format!("{NAMESPACED_PODS_PATH}/{{name}}/{{subresource:upgrade|suspend|resume}}"),
+        format!("{NAMESPACED_PODS_PATH}/{{name}}/{{subresource:upgrade|rollback|suspend|resume}}"),
     ];
 
     config
         .service(web::resource(session_paths).to(serve))
+        .service(web::resource(HISTORY_PATH).to(serve))
         .service(web::resource(pod_paths).to(serve))
         .service(resource(discovery::PATHS).route(web::get().to(discovery::serve)))
         .service(resource(openapi::PATHS).route(web::get().to(openapi::serve)));
@@ -148,6 +162,10 @@ async fn dispatch(state: Data<State>, request: &ApiRequest, payload: Payload) ->
 
     match (request.resource, request.verb) {
         (Resource::Sessions, _) => sessions::serve(&state, request).await,
+        (Resource::Histories, _) => {
+            let history = history::read(&state.client, &state.cache, &request.namespace, &request.name).await?;
+            Ok(HttpResponse::Ok().json(history))
+        }
         (Resource::Pods, Verb::List) => list::serve(state, request, charge).await,
         (Resource::Pods, Verb::Watch) => watch::serve(state, request, charge).await,
         (Resource::Pods, Verb::Get) => pod::get(&state, request).await,
@@ -164,7 +182,10 @@ fn check_verb_is_supported(request: &ApiRequest) -> Result<(), StatusError> {
 
     let message = match request.resource {
         Resource::Sessions => "sessions.holdfast.dev supports only get and list",
-        Resource::Pods => "pods.holdfast.dev can only be read; POST to its subresources upgrade, suspend or resume",
+        Resource::Histories => "rollouthistories.holdfast.dev supports only get",
+        Resource::Pods => {
+            "pods.holdfast.dev can only be read; POST to its subresources upgrade, rollback, suspend or resume"
+        }
     };
     Err(StatusError::new(405, message))
 }

@@ -14,11 +14,12 @@ use serde_json::{Map, Value, json};
 use tracing::info_span;
 
 use super::request::{Subresource, Verb};
-use super::{ALL_PODS_PATH, NAMESPACED_PODS_PATH, SESSIONS_PATH, State};
+use super::{ALL_PODS_PATH, HISTORY_PATH, NAMESPACED_PODS_PATH, SESSIONS_PATH, State};
 use crate::k8s::StatusError;
 use crate::keys::GROUP;
 use crate::tunnel::registry::Session;
-use crate::upgrade_api::PodUpgrade;
+use crate::upgrade_api::history::RolloutHistory;
+use crate::upgrade_api::{NODE_SELECTOR, PodUpgrade};
 
 const V2_PATH: &str = "/openapi/v2";
 const V3_INDEX_PATH: &str = "/openapi/v3";
@@ -27,6 +28,7 @@ pub(super) const PATHS: [&str; 3] = [V2_PATH, V3_INDEX_PATH, V3_PATH];
 
 const POD_UPGRADE: &str = "PodUpgrade";
 const SESSION: &str = "Session";
+const HISTORY: &str = "RolloutHistory";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Version {
@@ -56,7 +58,7 @@ fn document(version: Version) -> Value {
     }
 }
 
-/// The schemas of both kinds and of their lists, by name.
+/// The schemas of the kinds and of their lists, by name.
 fn schemas(version: Version) -> Map<String, Value> {
     let mut schemas = Map::new();
     for (kind, mut object_schema) in [(POD_UPGRADE, schema_of::<PodUpgrade>()), (SESSION, schema_of::<Session>())] {
@@ -78,6 +80,10 @@ fn schemas(version: Version) -> Map<String, Value> {
         schemas.insert(schema_name(kind), object_schema);
         schemas.insert(schema_name(&list_kind), list_schema);
     }
+
+    let mut history_schema = schema_of::<RolloutHistory>();
+    history_schema["x-kubernetes-group-version-kind"] = json!([group_version_kind(HISTORY)]);
+    schemas.insert(schema_name(HISTORY), history_schema);
     schemas
 }
 
@@ -139,6 +145,7 @@ fn endpoints() -> Vec<Endpoint> {
         endpoint(ALL_PODS_PATH, POD_UPGRADE, "PodUpgradeForAllNamespaces", &[Verb::List]),
         endpoint(NAMESPACED_PODS_PATH, POD_UPGRADE, "NamespacedPodUpgrade", &[Verb::List]),
         endpoint(&pod_path, POD_UPGRADE, "NamespacedPodUpgrade", &[Verb::Get]),
+        endpoint(HISTORY_PATH, HISTORY, "NamespacedRolloutHistory", &[Verb::Get]),
         endpoint(SESSIONS_PATH, SESSION, "Session", &[Verb::List]),
         endpoint(&session_path, SESSION, "Session", &[Verb::Get]),
     ];
@@ -222,11 +229,11 @@ fn request_content_type(verb: Verb) -> Option<&'static str> {
 }
 
 fn query_parameters(endpoint: &Endpoint, verb: Verb) -> &'static [&'static str] {
-    if endpoint.kind == SESSION {
-        return &[];
-    }
     match verb {
-        Verb::List => &["labelSelector", "fieldSelector", "limit", "continue", "resourceVersion", "watch"],
+        Verb::List if endpoint.kind == SESSION => &["labelSelector"],
+        Verb::List => {
+            &["labelSelector", "fieldSelector", NODE_SELECTOR, "limit", "continue", "resourceVersion", "watch"]
+        }
         Verb::Create | Verb::Update | Verb::Patch => &["dryRun"],
         _ => &[],
     }

@@ -1,4 +1,5 @@
-//! Handles the requests for one pod: a get, and writes to the subresources `upgrade`, `suspend` and `resume`.
+//! Handles the requests for one pod: a get, and writes to the subresources `upgrade`, `rollback`, `suspend`
+//! and `resume`.
 //!
 //! A `PodUpgrade` is not stored, so it cannot simply be written. Instead `write_body` computes the spec that the client
 //! wants, and this file turns that into an [`UpgradeCommand`] for the upgrade service, which records it on the pod.
@@ -42,10 +43,21 @@ pub(super) async fn write(
     let verb = match request.subresource {
         Some(Subresource::Suspend) => CommandVerb::Suspend,
         Some(Subresource::Resume) => CommandVerb::Resume,
+        Some(Subresource::Rollback) if desired.requested => CommandVerb::Rollback,
+        // The permission to roll back is none to withdraw an upgrade.
+        Some(Subresource::Rollback) if !current.status.rollback => return Ok(HttpResponse::Ok().json(current)),
+        // An update or a patch that carries a pending rollback along asks for nothing.
+        _ if current.status.rollback && request.verb != Verb::Create && desired == current.spec => {
+            return Ok(HttpResponse::Ok().json(current));
+        }
         _ if desired.requested => CommandVerb::Upgrade,
         _ => CommandVerb::Withdraw,
     };
-    let force = verb == CommandVerb::Upgrade && asks_to_force(request.verb, &desired, &current.spec);
+    if verb != CommandVerb::Suspend && !desired.reason.is_empty() {
+        return Err(StatusError::new(422, "the PodUpgrade is invalid: only the suspend subresource takes spec.reason"));
+    }
+    let replaces_pod = matches!(verb, CommandVerb::Upgrade | CommandVerb::Rollback);
+    let force = replaces_pod && asks_to_force(request.verb, &desired, &current.spec);
     if force {
         user.authorize(&state.client, request, "force").await?;
     }
@@ -56,6 +68,7 @@ pub(super) async fn write(
         name: request.name.clone(),
         uid: current.metadata.uid.as_deref().map(Into::into),
         revision: Some(desired.revision),
+        reason: desired.reason,
         deferred: false,
     };
     let caller = Caller { name: user.name, node: None, force, dry_run };

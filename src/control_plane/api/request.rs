@@ -5,7 +5,7 @@
 use actix_web::HttpRequest;
 use serde::{Serialize, Serializer};
 
-use super::SESSIONS_PATH;
+use super::{HISTORY_PATH, SESSIONS_PATH};
 
 /// A verb as RBAC knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,7 @@ impl Serialize for Verb {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Resource {
     Pods,
+    Histories,
     Sessions,
 }
 
@@ -50,14 +51,16 @@ impl Resource {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Pods => "pods",
+            Self::Histories => "rollouthistories",
             Self::Sessions => "sessions",
         }
     }
 
-    /// Neither supports delete, so the garbage collector and the namespace controller leave them alone.
+    /// None supports delete, so the garbage collector and the namespace controller leave them alone.
     pub fn verbs(self) -> &'static [Verb] {
         match self {
             Self::Pods => &[Verb::Get, Verb::List, Verb::Watch],
+            Self::Histories => &[Verb::Get],
             Self::Sessions => &[Verb::Get, Verb::List],
         }
     }
@@ -67,16 +70,18 @@ impl Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Subresource {
     Upgrade,
+    Rollback,
     Suspend,
     Resume,
 }
 
 impl Subresource {
-    pub const ALL: [Self; 3] = [Self::Upgrade, Self::Suspend, Self::Resume];
+    pub const ALL: [Self; 4] = [Self::Upgrade, Self::Rollback, Self::Suspend, Self::Resume];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Upgrade => "upgrade",
+            Self::Rollback => "rollback",
             Self::Suspend => "suspend",
             Self::Resume => "resume",
         }
@@ -85,7 +90,7 @@ impl Subresource {
     pub fn verbs(self) -> &'static [Verb] {
         match self {
             Self::Upgrade => &[Verb::Create, Verb::Get, Verb::Patch, Verb::Update],
-            Self::Suspend | Self::Resume => &[Verb::Create],
+            Self::Rollback | Self::Suspend | Self::Resume => &[Verb::Create],
         }
     }
 }
@@ -109,7 +114,13 @@ impl ApiRequest {
         let namespace = path_segment("namespace").to_owned();
         let name = path_segment("name").to_owned();
         let subresource = Subresource::ALL.into_iter().find(|known| known.as_str() == path_segment("subresource"));
-        let resource = if http.path().starts_with(SESSIONS_PATH) { Resource::Sessions } else { Resource::Pods };
+        let resource = if http.path().starts_with(SESSIONS_PATH) {
+            Resource::Sessions
+        } else if http.match_pattern().as_deref() == Some(HISTORY_PATH) {
+            Resource::Histories
+        } else {
+            Resource::Pods
+        };
 
         let query: Vec<_> = form_urlencoded::parse(http.query_string().as_bytes()).into_owned().collect();
         let verb = match http.method().as_str() {

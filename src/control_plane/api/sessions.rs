@@ -7,19 +7,23 @@ use serde_json::json;
 
 use super::format::ResponseFormat;
 use super::request::{ApiRequest, Verb};
-use super::{State, table};
+use super::{State, list, table};
 use crate::k8s::StatusError;
 use crate::keys;
 use crate::tunnel::registry::Session;
 
-/// Handles a get or a list.
+/// Handles a get or a list. A label selector applies to the labels of the sessions' Nodes.
 pub(super) async fn serve(state: &State, request: &ApiRequest) -> Result<HttpResponse, StatusError> {
-    let is_set = |parameter| request.parameter(parameter).is_some_and(|value| !value.is_empty());
-    if is_set("labelSelector") || is_set("fieldSelector") {
-        return Err(StatusError::new(400, "sessions.holdfast.dev does not support selectors"));
+    let parameter = |name| request.parameter(name).filter(|value| !value.is_empty());
+    if parameter("fieldSelector").is_some() {
+        return Err(StatusError::new(400, "sessions.holdfast.dev does not support field selectors"));
     }
 
     let mut sessions = Session::all(&state.upgrades.registry, &state.cache).await;
+    if let Some(selector) = parameter("labelSelector") {
+        let nodes = list::nodes_matching(state, selector).await?;
+        sessions.retain(|session| nodes.contains(&session.metadata.name.as_deref().unwrap_or_default().into()));
+    }
     let is_get = request.verb == Verb::Get;
     if is_get {
         sessions.retain(|session| session.metadata.name.as_ref() == Some(&request.name));

@@ -22,8 +22,10 @@ const JSON_PATCH: &str = "application/json-patch+json";
 const MAX_PATCH_OPERATIONS: usize = 8;
 
 /// The fields that are allowed in the object and in its spec, by JSON pointer.
-const KNOWN_FIELDS: [(&str, &[&str]); 2] =
-    [("", &["apiVersion", "kind", "metadata", "spec", "status"]), ("/spec", &["requested", "revision", "force"])];
+const KNOWN_FIELDS: [(&str, &[&str]); 2] = [
+    ("", &["apiVersion", "kind", "metadata", "spec", "status"]),
+    ("/spec", &["requested", "revision", "force", "reason"]),
+];
 
 /// The spec that the client wants `current` to have.
 pub(super) fn desired_spec(
@@ -38,6 +40,10 @@ pub(super) fn desired_spec(
     // A POST requests the upgrade unless it says otherwise.
     if verb == Verb::Create && object.pointer("/spec/requested").is_none() {
         object["spec"]["requested"] = true.into();
+    }
+    // A revision's number is easily written without quotes.
+    if let Some(revision) = object.pointer_mut("/spec/revision").filter(|revision| revision.is_u64()) {
+        *revision = revision.to_string().into();
     }
     let desired = PodUpgrade::deserialize(&object).map_err(invalid)?;
     check_identity(verb, &desired, current)?;

@@ -6,12 +6,14 @@
 use std::net::TcpListener;
 
 use actix_web::dev::Server;
-use actix_web::web::{self, Data};
+use actix_web::web::{self, Data, Payload};
+use actix_web::{HttpRequest, HttpResponse};
 
 use crate::control_plane::nodeport::ReleasedPorts;
 use crate::control_plane::{admission, api};
+use crate::k8s::StatusError;
 use crate::pki::{Credentials, tls};
-use crate::web::{no_such_path, server};
+use crate::web::{no_such_path, resource, server};
 
 /// An admission review takes microseconds, so more threads would only take memory.
 const MAX_WORKERS: usize = 4;
@@ -37,6 +39,16 @@ pub fn serve(
             .app_data(released_ports.clone())
             .configure(admission::routes)
             .configure(api::routes)
+            .service(resource(admission::PIN_PATH).route(web::post().to(serve_pinned_pods)))
             .default_service(web::to(no_such_path));
     })
+}
+
+async fn serve_pinned_pods(
+    state: Data<api::State>,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<HttpResponse, StatusError> {
+    state.require_kube_apiserver(&request)?;
+    admission::serve_pinned_pods(&state.client, request, payload).await
 }

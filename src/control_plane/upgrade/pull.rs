@@ -83,13 +83,13 @@ impl Form {
     }
 }
 
-/// The pull pod for the images of `newest` that the upgrade of `pod` needs.
+/// The pull pod for the images of `target` that the upgrade of `pod` needs.
 ///
 /// It gets a critical priority class from the template only with `as_critical`, because a full node would evict
 /// another pod to admit it.
-pub fn manifest(newest: &TargetRevision, pod: &PodInfo, form: Form, as_critical: bool) -> Value {
-    let spec = &newest.spec;
-    let mut containers = newest.containers_to_pull(pod);
+pub fn manifest(target: &TargetRevision, pod: &PodInfo, form: Form, as_critical: bool) -> Value {
+    let spec = &target.spec;
+    let mut containers = target.containers_to_pull(pod);
     if form == Form::LikeTemplate {
         // A LimitRange can set a minimum for the sum of all containers.
         let others: Vec<_> = spec.containers.iter().filter(|container| !containers.contains(container)).collect();
@@ -103,7 +103,7 @@ pub fn manifest(newest: &TargetRevision, pod: &PodInfo, form: Form, as_critical:
     let user = template_user.filter(|user| *user != 0).unwrap_or(UNPRIVILEGED_USER);
 
     let mut labels = Value::from_iter(INJECTOR_OPT_OUT_LABELS);
-    labels[keys::pod::PULL] = json!(newest.revision);
+    labels[keys::pod::PULL] = json!(target.revision);
     let mut annotations = Value::from_iter(INJECTOR_OPT_OUT_ANNOTATIONS);
     annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "true".into();
     for language in OPEN_TELEMETRY_LANGUAGES {

@@ -121,8 +121,8 @@ mod tests {
     use crate::control_plane::upgrade::plan::fixture::{Scenario, crash, time};
 
     fn rollout(scenario: &Scenario) -> Rollout<'_> {
-        let Scenario { nodes, newest, min_ready, now, .. } = scenario;
-        Rollout { nodes, newest: &newest.revision, min_ready: *min_ready, now: *now }
+        let Scenario { nodes, min_ready, now, .. } = scenario;
+        Rollout { nodes, newest: scenario.newest(), min_ready: *min_ready, now: *now }
     }
 
     fn upgrade(scenario: &mut Scenario, node: usize, at: i64) -> &mut PodInfo {
@@ -171,7 +171,7 @@ mod tests {
         assert!(rollout(&scenario).remembers(&record));
 
         let mut superseded = scenario.clone();
-        superseded.newest.revision = "v3".into();
+        superseded.release("v3");
         assert!(!rollout(&superseded).remembers(&record));
         upgrade(&mut scenario, 1, 0);
         assert!(!rollout(&scenario).remembers(&record));

@@ -46,11 +46,12 @@ impl RejectedUpdates {
     fn corrected_state(&self, pod: &PodInfo) -> PodUpgradeState {
         let message = self.messages.get(&pod.name);
         let mut state = PodUpgradeState::from_pod(pod);
-        if pod.revision == self.newest {
+        let is_rolling_back = state.target.as_ref().is_some_and(|target| target.rollback);
+        if pod.revision == self.newest && !is_rolling_back {
             return if message.is_some() { PodUpgradeState::default() } else { state };
         }
 
-        if state.target.as_ref().is_none_or(|target| target.revision != self.newest) {
+        if !is_rolling_back && state.target.as_ref().is_none_or(|target| target.revision != self.newest) {
             state.target = Some(UpgradeTarget { revision: self.newest.clone(), ..Default::default() });
             state = state.without_pending_upgrade();
         }

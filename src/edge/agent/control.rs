@@ -146,19 +146,21 @@ impl Sender<'_> {
     }
 }
 
-/// Addresses a suspend or resume request to the pod that has replaced the one it names.
+/// Addresses a request to the pod that has replaced the one it names.
 ///
-/// Those two are meant for the DaemonSet on this node, whichever pod that has. For other requests this returns `None`.
+/// A suspension and its end are meant for the DaemonSet on this node, whichever pod that has. Other requests are passed on
+/// only if the pod has come back at the same revision, as a pinned one does after a shutdown.
 fn redirect_to_replacement_pod(agent: &Agent, entry: &Entry) -> Option<UpgradeCommand> {
-    let Entry { command, daemon_set, .. } = entry;
-    if !matches!(command.verb, Verb::Suspend | Verb::Resume) {
-        return None;
-    }
-
+    let Entry { command, daemon_set, pod_revision, .. } = entry;
     let list = agent.pods.list()?;
     let mut managed_pods = list.pods.iter().filter_map(pod_view::pod_upgrade);
     let replacement = managed_pods.find(|pod| {
         pod.metadata.namespace.as_ref() == Some(&command.namespace) && pod.status.daemon_set == *daemon_set
     })?;
+
+    let has_same_revision = pod_revision.as_ref() == Some(&replacement.status.current_revision);
+    if !has_same_revision && !matches!(command.verb, Verb::Suspend | Verb::Resume) {
+        return None;
+    }
     Some(UpgradeCommand { name: replacement.metadata.name?, uid: None, ..command.clone() })
 }

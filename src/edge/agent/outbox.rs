@@ -44,12 +44,19 @@ pub struct Entry {
     pub command: UpgradeCommand,
     /// The name of the pod's DaemonSet, by which a replacement of that pod can be found.
     pub daemon_set: String,
+    /// The pod's revision. An upgrade or a rollback also applies to a replacement that has the same one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_revision: Option<String>,
 }
 
 impl Entry {
     /// Creates the stored form of a request.
     pub fn new(command: UpgradeCommand, daemon_set: String) -> Self {
-        Self { format: FORMAT, command: UpgradeCommand { deferred: true, ..command }, daemon_set }
+        Self { format: FORMAT, command: UpgradeCommand { deferred: true, ..command }, daemon_set, pod_revision: None }
+    }
+
+    pub fn for_revision(self, pod_revision: String) -> Self {
+        Self { pod_revision: Some(pod_revision), ..self }
     }
 
     fn read(path: &Path) -> io::Result<Self> {
@@ -82,7 +89,7 @@ impl Queued {
     fn lets_suspension_pass(&self) -> bool {
         let keeps_failing =
             self.postponed.as_ref().is_some_and(|postponed| postponed.failures >= FAILURES_BEFORE_OVERTAKING);
-        keeps_failing && matches!(self.entry.command.verb, Verb::Upgrade | Verb::Pull)
+        keeps_failing && matches!(self.entry.command.verb, Verb::Upgrade | Verb::Rollback | Verb::Pull)
     }
 
     /// The entry, with the form of the request that should be sent now.
@@ -268,6 +275,7 @@ mod tests {
             name: "till-1".into(),
             uid: Some("u".into()),
             revision: Some("r".into()),
+            reason: String::new(),
             deferred: true,
         };
         Entry::new(command, "till".into())

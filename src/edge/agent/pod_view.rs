@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::outbox::Entry;
-use crate::keys::pod::NEED_UPGRADE;
+use crate::keys::pod::{NEED_UPGRADE, PIN_REVISION};
+use crate::parse;
 use crate::upgrade_api::{Phase, PodUpgrade, Verb};
 
 /// Returns `None` for a pod that Holdfast does not manage.
@@ -21,6 +22,12 @@ pub fn pod_upgrade(pod: &Value) -> Option<PodUpgrade> {
 
     let pod = Pod::deserialize(pod).ok()?;
     Some(PodUpgrade::from(&pod))
+}
+
+/// Whether the pod's DaemonSet pins revisions, as far as the pod shows. One that is older than the DaemonSet's label does
+/// not show it.
+pub fn is_pinned(pod: &Value) -> bool {
+    pod["metadata"]["labels"][PIN_REVISION].as_str().and_then(parse::parse_boolean) == Some(true)
 }
 
 /// Returns the pod as it will be once the `pending` requests have been delivered.
@@ -41,7 +48,7 @@ pub fn with_pending(pod: &Value, pending: &[Entry]) -> Value {
 
 fn phase_after(verb: Verb, needs_upgrade: bool) -> Phase {
     match verb {
-        Verb::Upgrade | Verb::Pull => Phase::Waiting,
+        Verb::Upgrade | Verb::Rollback | Verb::Pull => Phase::Waiting,
         Verb::Suspend => Phase::Suspended,
         Verb::Resume | Verb::Withdraw if needs_upgrade => Phase::Available,
         Verb::Resume | Verb::Withdraw => Phase::UpToDate,

@@ -101,6 +101,10 @@ impl InformerCache {
         self.node_records.borrow().all()
     }
 
+    pub fn has_node_record(&self, name: &NodeName) -> bool {
+        self.node_records.borrow().get(name).is_some()
+    }
+
     /// Why no pod on `node` may be replaced, if its Node has taken the place of an earlier one of the same name.
     pub fn upgrade_hold(&self, node: &NodeInfo) -> Option<String> {
         let record = self.node_records.borrow().get(&node.name)?;

@@ -5,6 +5,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::Client;
+use kube::api::ListParams;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -89,9 +90,9 @@ impl Session {
     }
 
     /// Fetches the `SessionList` from the aggregated API.
-    pub async fn fetch(client: &Client) -> kube::Result<Value> {
-        let request = http::Request::get(format!("/apis/{}/sessions", keys::GROUP_VERSION)).body(Vec::new());
-        client.request(request.map_err(kube::Error::HttpError)?).await
+    pub async fn fetch(client: &Client, params: &ListParams) -> kube::Result<Value> {
+        let request = kube::core::Request::new(format!("/apis/{}/sessions", keys::GROUP_VERSION)).list(params);
+        client.request(request.map_err(kube::Error::BuildRequest)?).await
     }
 
     /// Formats the session as a table row, with a dash for each missing value.

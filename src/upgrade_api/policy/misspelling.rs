@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use super::Annotations;
 use crate::keys::daemon_set::{ALL, OTA, UPGRADE_STRATEGY};
+use crate::keys::pod::PIN_REVISION;
 
 /// The prefixes of the keys that Holdfast reads.
 const OUR_PREFIXES: [&str; 2] = ["apps.openyurt.io", "holdfast.dev"];
@@ -19,13 +20,14 @@ const SHORT_NAME_LENGTH: usize = 5;
 const DISTINCTIVE_NAME_LENGTH: usize = 12;
 
 static KNOWN_KEYS: LazyLock<[KnownKey; ALL.len()]> = LazyLock::new(|| ALL.map(KnownKey::new));
+static PIN_LABEL: LazyLock<KnownKey> = LazyLock::new(|| KnownKey::new(PIN_REVISION));
 
 /// Returns a warning for each misspelt key in a DaemonSet's `annotations`, and for each key that belongs there but is
 /// `elsewhere`. Each item of `elsewhere` is the name of a place, such as `labels`, and the keys in that place.
 pub fn ignored_key_warnings(annotations: &Annotations, elsewhere: &[(&str, &Annotations)]) -> Vec<String> {
     let mut warnings = Vec::new();
 
-    let unknown_keys = annotations.keys().filter(|key| !ALL.contains(&key.as_str()));
+    let unknown_keys = annotations.keys().filter(|key| !ALL.contains(&key.as_str()) && !resembles_pin_label(key));
     for key in unknown_keys {
         if let Some(intended) = intended_key(key) {
             warnings.push(format!("annotation {key} is ignored; did you mean {intended}?"));
@@ -44,6 +46,29 @@ pub fn ignored_key_warnings(annotations: &Annotations, elsewhere: &[(&str, &Anno
         }
     }
     warnings
+}
+
+/// Returns a warning for each key that was probably meant as the label [`PIN_REVISION`], unless the pod template has
+/// that label. `places` are all the DaemonSet's labels and annotations, as in [`ignored_key_warnings`].
+pub fn ignored_pin_warnings(template_labels: &Annotations, places: &[(&str, &Annotations)]) -> Vec<String> {
+    if template_labels.contains_key(PIN_REVISION) {
+        return Vec::new();
+    }
+
+    let mut warnings = Vec::new();
+    for (place, entries) in places {
+        for key in entries.keys().filter(|key| resembles_pin_label(key)) {
+            warnings.push(format!("{key} is ignored in {place}; put {PIN_REVISION} in the pod template's labels"));
+        }
+    }
+    warnings
+}
+
+fn resembles_pin_label(typed: &str) -> bool {
+    let typed = typed.to_ascii_lowercase();
+    let (prefix, name) = typed.rsplit_once('/').unwrap_or(("", &typed));
+    let may_be_ours = prefix.is_empty() || resembles_our_prefix(prefix);
+    may_be_ours && PIN_LABEL.distance_from(&without_punctuation(name)).is_some()
 }
 
 /// The known key that is closest to `typed`, if any is close enough.

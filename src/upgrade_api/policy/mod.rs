@@ -24,9 +24,10 @@ use jiff::SignedDuration;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
-pub use self::misspelling::ignored_key_warnings;
+pub use self::misspelling::{ignored_key_warnings, ignored_pin_warnings};
 pub use self::reader::split_numbers;
 pub use self::window::Windows;
+use crate::keys;
 
 pub type Annotations = BTreeMap<String, String>;
 
@@ -74,7 +75,7 @@ pub struct Waves {
 }
 
 /// The parsed annotations of one DaemonSet.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     /// `None` for a DaemonSet that Holdfast does not manage, which includes one whose strategy is invalid.
     pub strategy: Option<Strategy>,
@@ -85,6 +86,12 @@ pub struct Policy {
     pub waves: Option<Waves>,
     /// `None` means that pods may be replaced at any time.
     pub windows: Option<Windows>,
+    /// Whether a pod that is re-created keeps its node's revision.
+    pub is_pinned: bool,
+    /// Whether a revision that has failed is taken back. This implies `is_pinned`.
+    pub rolls_back: bool,
+    /// How long a new pod may take to be verified.
+    pub progress_deadline: SignedDuration,
     /// A message for each invalid annotation. An automatic rollout replaces nothing while there is one, because
     /// ignoring an invalid limit could mean having no limit.
     pub problems: Vec<String>,
@@ -92,17 +99,37 @@ pub struct Policy {
     pub warnings: Vec<String>,
 }
 
+/// What a policy depends on, besides the DaemonSet's annotations.
+#[derive(Clone, Copy, Default)]
+pub struct Workload<'a> {
+    pub namespace: &'a str,
+    /// `spec.updateStrategy.type`.
+    pub update_type: Option<&'a str>,
+    /// The value of the label [`keys::pod::PIN_REVISION`] in the pod template.
+    pub pin_label: Option<&'a str>,
+}
+
+#[cfg(test)]
+impl Workload<'_> {
+    pub const ON_DELETE: Self = Self { namespace: "shop", update_type: Some("OnDelete"), pin_label: None };
+    pub const PINNED: Self = Self { pin_label: Some("true"), ..Self::ON_DELETE };
+}
+
 impl Policy {
     /// The policy of `daemon_set`.
     pub fn of(daemon_set: &DaemonSet) -> Self {
-        let update_strategy = daemon_set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref());
-        let update_type = update_strategy.and_then(|strategy| strategy.type_.as_deref());
-        Self::from_annotations(daemon_set.annotations(), update_type)
+        let spec = daemon_set.spec.as_ref();
+        let template_labels = spec.and_then(|spec| spec.template.metadata.as_ref()?.labels.as_ref());
+        let workload = Workload {
+            namespace: daemon_set.metadata.namespace.as_deref().unwrap_or_default(),
+            update_type: spec.and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref()),
+            pin_label: template_labels.and_then(|labels| labels.get(keys::pod::PIN_REVISION)).map(String::as_str),
+        };
+        Self::from_annotations(daemon_set.annotations(), workload)
     }
 
-    /// The policy of a DaemonSet with these annotations and this `spec.updateStrategy.type`.
-    pub fn from_annotations(annotations: &Annotations, update_type: Option<&str>) -> Self {
-        reader::read_policy(annotations, update_type.unwrap_or("RollingUpdate"))
+    pub fn from_annotations(annotations: &Annotations, workload: Workload) -> Self {
+        reader::read_policy(annotations, workload)
     }
 
     /// Whether Holdfast controls this DaemonSet's upgrades.

@@ -3,12 +3,19 @@
 //! It parses each value with the `values` module, and checks the rules that involve several annotations. It continues
 //! after a mistake, so that the user learns of all of them at once.
 
-use super::{Annotations, MaxUnavailable, Policy, Strategy, Waves, Windows, values, window};
-use crate::keys::daemon_set as key;
+use jiff::SignedDuration;
+
+use super::{Annotations, MaxUnavailable, Policy, Strategy, Waves, Windows, Workload, values, window};
+use crate::keys::pod::PIN_REVISION;
+use crate::keys::{self, daemon_set as key};
 use crate::parse::reject_split_number;
 
 /// How many characters of an invalid value a message quotes.
 const MAX_QUOTED_LENGTH: usize = 80;
+
+const DEFAULT_PROGRESS_DEADLINE: SignedDuration = SignedDuration::from_mins(10);
+/// The webhook that pins revisions is not called for these, so the servers can never choose the spec of a pod there.
+const NAMESPACES_WITHOUT_PINS: [&str; 2] = [keys::KUBE_SYSTEM, keys::NAMESPACE];
 
 /// Each annotation that is invalid without another, paired with that other.
 const REQUIRED_WITH: [(&str, &str); 3] =
@@ -17,11 +24,10 @@ const REQUIRED_WITH: [(&str, &str); 3] =
 /// The annotations that have an effect only under the strategy `auto`.
 const AUTO_ONLY: [&str; 4] = [key::MAX_UNAVAILABLE, key::PAUSED, key::WAVES, key::WINDOW];
 
-/// `update_type` is the DaemonSet's `spec.updateStrategy.type`.
-pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
+pub fn read_policy(annotations: &Annotations, workload: Workload) -> Policy {
     let mut reader = Reader { annotations, problems: Vec::new(), warnings: Vec::new() };
 
-    let strategy = reader.strategy(update_type);
+    let strategy = reader.strategy(workload.update_type.unwrap_or("RollingUpdate"));
     let strategy_is_valid = reader.problems.is_empty();
 
     let max_unavailable = reader.max_unavailable();
@@ -29,14 +35,36 @@ pub fn read_policy(annotations: &Annotations, update_type: &str) -> Policy {
     let skips_pull = reader.value(key::PRE_PULL, values::boolean) == Some(false);
     let waves = reader.waves();
     let windows = reader.windows();
+    let is_pinned = reader.is_pinned(workload);
+    let rolls_back = reader.rolls_back(workload, is_pinned);
+    let progress_deadline = reader.value(key::PROGRESS_DEADLINE, values::deadline).unwrap_or(DEFAULT_PROGRESS_DEADLINE);
+    reader.value(key::RESTORE_PRIVILEGES, values::boolean);
 
     // An invalid strategy may have been meant as `auto`, and then these warnings would mislead.
     if strategy_is_valid && strategy != Some(Strategy::Auto) {
         reader.warn_about_auto_only_keys();
     }
+    if strategy_is_valid && strategy.is_none() && is_pinned {
+        let warning = format!("{PIN_REVISION} has no effect without the annotation {}", key::UPGRADE_STRATEGY);
+        reader.warnings.push(warning);
+    }
 
     let Reader { problems, warnings, .. } = reader;
-    Policy { strategy, max_unavailable, paused, skips_pull, waves, windows, problems, warnings }
+    let is_pinned = is_pinned && strategy.is_some();
+    let rolls_back = rolls_back && is_pinned;
+    Policy {
+        strategy,
+        max_unavailable,
+        paused,
+        skips_pull,
+        waves,
+        windows,
+        is_pinned,
+        rolls_back,
+        progress_deadline,
+        problems,
+        warnings,
+    }
 }
 
 /// Finds the annotations that have white space between two digits, and returns each one's key and a message.
@@ -152,6 +180,35 @@ impl Reader<'_> {
             ));
         }
         Some(windows)
+    }
+
+    fn is_pinned(&mut self, workload: Workload) -> bool {
+        let Some(text) = workload.pin_label else { return false };
+        match values::boolean(text) {
+            Ok(true) if NAMESPACES_WITHOUT_PINS.contains(&workload.namespace) => {
+                self.warnings.push(format!("{PIN_REVISION} has no effect in the namespace {}", workload.namespace));
+                false
+            }
+            Ok(is_pinned) => is_pinned,
+            Err(cause) => {
+                self.problems.push(describe(PIN_REVISION, text, &cause));
+                false
+            }
+        }
+    }
+
+    fn rolls_back(&mut self, workload: Workload, is_pinned: bool) -> bool {
+        let rolls_back = self.value(key::ON_FAILURE, values::rolls_back) == Some(true);
+        if rolls_back && !is_pinned {
+            let fix = if NAMESPACES_WITHOUT_PINS.contains(&workload.namespace) {
+                format!("no revision is pinned in the namespace {}, so move the DaemonSet", workload.namespace)
+            } else {
+                format!("add the label {PIN_REVISION}: \"true\" to the pod template")
+            };
+            let key = key::ON_FAILURE;
+            self.problems.push(format!("{key} \"rollback\" needs pinned revisions; {fix}, or set {key} to \"halt\""));
+        }
+        rolls_back
     }
 
     fn warn_about_auto_only_keys(&mut self) {

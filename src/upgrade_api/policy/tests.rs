@@ -11,13 +11,13 @@ fn annotations(pairs: &[(&str, &str)]) -> Annotations {
 fn auto_with(pairs: &[(&str, &str)]) -> Policy {
     let mut all = annotations(&[(key::UPGRADE_STRATEGY, "auto")]);
     all.extend(annotations(pairs));
-    Policy::from_annotations(&all, Some("OnDelete"))
+    Policy::from_annotations(&all, Workload::ON_DELETE)
 }
 
 #[test]
 fn case_and_white_space_do_not_matter() {
     for text in ["ota", "OTA", " Ota\n", "\u{a0}ota\t", "o t a"] {
-        let policy = Policy::from_annotations(&annotations(&[(key::UPDATE_STRATEGY, text)]), Some("OnDelete"));
+        let policy = Policy::from_annotations(&annotations(&[(key::UPDATE_STRATEGY, text)]), Workload::ON_DELETE);
         assert_eq!(policy.strategy, Some(Strategy::Ota), "{text:?}");
     }
     assert_eq!(auto_with(&[(key::UPDATE_STRATEGY, "Advanced Rolling Update")]).strategy, Some(Strategy::Auto));
@@ -27,8 +27,8 @@ fn case_and_white_space_do_not_matter() {
 fn ota_false_has_no_effect() {
     assert_eq!(auto_with(&[(key::OTA, "False")]).strategy, Some(Strategy::Auto));
     assert_eq!(
-        Policy::from_annotations(&annotations(&[(key::OTA, "false")]), Some("RollingUpdate")),
-        Policy::default()
+        Policy::from_annotations(&annotations(&[(key::OTA, "false")]), Workload::default()),
+        Policy::from_annotations(&Annotations::new(), Workload::default())
     );
 }
 
@@ -122,7 +122,8 @@ fn window_after_a_comma_gets_a_warning_if_it_could_be_meant_for_the_same_days() 
 
 #[test]
 fn auto_only_annotation_under_ota_gets_a_warning() {
-    let policy = Policy::from_annotations(&annotations(&[(key::OTA, "true"), (key::PAUSED, "true")]), Some("OnDelete"));
+    let policy =
+        Policy::from_annotations(&annotations(&[(key::OTA, "true"), (key::PAUSED, "true")]), Workload::ON_DELETE);
     assert!(policy.warnings[0].contains("no effect"), "{policy:?}");
 }
 
@@ -171,5 +172,37 @@ fn random_text_is_accepted_or_gets_a_short_one_line_message() {
         for problem in auto_with(&[(key, &text)]).problems {
             assert!(problem.len() < 400 && !problem.contains('\n'), "{problem}");
         }
+    }
+}
+
+#[test]
+fn rollback_needs_pinned_revisions_and_the_message_names_the_fix() {
+    let read = |on_failure: &str, namespace, pin_label| {
+        let all = annotations(&[(key::UPGRADE_STRATEGY, "auto"), (key::ON_FAILURE, on_failure)]);
+        Policy::from_annotations(&all, Workload { namespace, pin_label, ..Workload::ON_DELETE })
+    };
+
+    let policy = read(" Roll Back\r\n", "shop", Some("True"));
+    assert!(policy.is_pinned && policy.rolls_back && policy.problems.is_empty(), "{policy:?}");
+    assert!(!read("HALT", "shop", Some("true")).rolls_back);
+
+    for (on_failure, namespace, pin_label, problem) in [
+        ("rollback", "shop", None, r#"add the label holdfast.dev/pin-revision: "true" to the pod template"#),
+        ("rollback", "shop", Some("false"), "add the label"),
+        ("rollback", "kube-system", Some("true"), "no revision is pinned in the namespace kube-system"),
+        ("undo", "shop", Some("true"), r#"use "halt" or "rollback""#),
+        ("halt", "shop", Some("yes"), r#"holdfast.dev/pin-revision "yes" is unknown"#),
+    ] {
+        let policy = read(on_failure, namespace, pin_label);
+        assert!(!policy.rolls_back && policy.problems[0].contains(problem), "{policy:?}");
+    }
+}
+
+#[test]
+fn progress_deadline_is_ten_minutes_unless_it_is_set() {
+    assert_eq!(auto_with(&[]).progress_deadline.as_secs(), 600);
+    assert_eq!(auto_with(&[(key::PROGRESS_DEADLINE, " 1H 30M\n")]).progress_deadline.as_secs(), 5400);
+    for (text, problem) in [("0s", "from a second to a year"), ("-1m", "out of range"), ("soon", "is not a duration")] {
+        assert!(auto_with(&[(key::PROGRESS_DEADLINE, text)]).problems[0].contains(problem), "{text}");
     }
 }

@@ -10,7 +10,7 @@ use crate::parse::{self, normalize};
 
 /// Kubernetes' own `maxUnavailable` is a 32-bit integer.
 const MAX_COUNT: usize = i32::MAX as usize;
-const MAX_SOAK: SignedDuration = SignedDuration::from_hours(24 * 365);
+const MAX_DURATION: SignedDuration = SignedDuration::from_hours(24 * 365);
 /// This is more than anyone needs. It bounds the work that one annotation can cause.
 const MAX_WAVES: usize = 64;
 /// Kubernetes' limit for a label's value, and for the name in a label's key.
@@ -52,13 +52,31 @@ fn whole_number_up_to(limit: usize, text: &str) -> Result<usize, String> {
     }
 }
 
+/// Parses the value of `on-failure`.
+pub fn rolls_back(text: &str) -> Result<bool, String> {
+    match normalize(text).as_str() {
+        "halt" => Ok(false),
+        "rollback" => Ok(true),
+        _ => Err(r#"is unknown; use "halt" or "rollback""#.into()),
+    }
+}
+
 /// Parses the wait between waves, such as `1h30m`.
 pub fn soak_duration(text: &str) -> Result<SignedDuration, String> {
+    duration_from(SignedDuration::ZERO, "zero", text)
+}
+
+/// Parses the time that a new pod may take, such as `10m`.
+pub fn deadline(text: &str) -> Result<SignedDuration, String> {
+    duration_from(SignedDuration::from_secs(1), "a second", text)
+}
+
+fn duration_from(minimum: SignedDuration, minimum_in_words: &str, text: &str) -> Result<SignedDuration, String> {
     let Some(duration) = parse::parse_signed_duration(text) else {
         return Err(r#"is not a duration; use days, hours, minutes and seconds, such as "2d" or "1h30m""#.into());
     };
-    if duration.is_negative() || duration > MAX_SOAK {
-        return Err("is out of range; use a duration from zero to a year".into());
+    if !(minimum..=MAX_DURATION).contains(&duration) {
+        return Err(format!("is out of range; use a duration from {minimum_in_words} to a year"));
     }
     Ok(duration)
 }

@@ -50,7 +50,8 @@ impl fmt::Display for Phase {
     }
 }
 
-/// A user's request to upgrade a pod, or only to pull its new images. It is stored as JSON in an annotation.
+/// A user's request to upgrade a pod, to roll it back, or only to pull its new images. It is stored as JSON in an
+/// annotation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct UpgradeRequest {
@@ -71,6 +72,18 @@ pub struct UpgradeRequest {
     /// DaemonSet is rolled back.
     #[serde(rename = "lapsed")]
     pub expired: bool,
+    /// Set for a rollback: the revision that was the newest when it was requested. No rollout takes the node to that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollback_from: Option<Revision>,
+    /// `revision` had already been taken back when the request was made, and the user wants it all the same.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub retry: bool,
+}
+
+impl UpgradeRequest {
+    pub fn is_rollback(&self) -> bool {
+        self.rollback_from.is_some()
+    }
 }
 
 /// The revision that the pod would be upgraded to, and the progress of pulling its images. It is stored as JSON in an
@@ -80,6 +93,9 @@ pub struct UpgradeRequest {
 pub struct UpgradeTarget {
     pub revision: Revision,
     pub images: Vec<ImageChange>,
+    /// The pod goes back to this revision, on request or because its own has failed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rollback: bool,
     /// When the pull of this revision's images finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pulled_at: Option<Timestamp>,
@@ -126,24 +142,25 @@ pub struct PodUpgradeState {
 }
 
 impl PodUpgradeState {
-    /// The pod's stored state, updated to have `newest` as its target. The caller still has to set the phase.
-    pub fn for_target(newest: &TargetRevision, pod: &PodInfo) -> Self {
-        if pod.revision == newest.revision {
+    /// The pod's stored state, updated to have this target. The caller still has to set the phase.
+    pub fn for_target(target: &TargetRevision, is_rollback: bool, pod: &PodInfo) -> Self {
+        if pod.revision == target.revision {
             return Self::default();
         }
         let mut state = Self::from_pod(pod);
 
         // The progress of a pull counts only for the revision that was pulled.
-        let same_target = state.target.take().filter(|target| target.revision == newest.revision);
+        let same_target = state.target.take().filter(|stored| stored.revision == target.revision);
         state.target = Some(UpgradeTarget {
-            revision: newest.revision.clone(),
-            images: newest.image_changes(pod),
+            revision: target.revision.clone(),
+            images: target.image_changes(pod),
+            rollback: is_rollback,
             ..same_target.unwrap_or_default()
         });
 
         if let Some(request) = &mut state.request {
-            let covers_newest = request.latest || request.revision == newest.revision;
-            if !covers_newest {
+            let covers_target = request.latest || request.revision == target.revision;
+            if !covers_target {
                 request.expired = true;
             }
         }
@@ -153,6 +170,11 @@ impl PodUpgradeState {
     /// The request, unless it has expired.
     pub fn pending_request(&self) -> Option<&UpgradeRequest> {
         self.request.as_ref().filter(|request| !request.expired)
+    }
+
+    /// The pending request, if it is for a rollback.
+    pub fn pending_rollback(&self) -> Option<&UpgradeRequest> {
+        self.pending_request().filter(|request| request.is_rollback())
     }
 
     /// What holds back this pod alone, if anything does.
@@ -182,10 +204,12 @@ impl PodUpgradeState {
         let newest = &target.revision;
 
         let message = if let Some(UpgradeRequest { by, revision, .. }) = self.expired_request() {
-            format!(
-                "the request by {by} expired: it was for revision {revision}, and {newest} is now the newest; \
-                 request the upgrade again"
-            )
+            let cause = if revision == newest {
+                format!("revision {revision} had failed or been superseded")
+            } else {
+                format!("it was for revision {revision}, and {newest} is now the newest")
+            };
+            format!("the request by {by} expired: {cause}; request the upgrade again")
         } else if target.pulled_at.is_some() {
             format!("revision {newest} is available, and its images are on the node")
         } else {

@@ -1,35 +1,43 @@
 //! The planner: a pure function from a snapshot of one DaemonSet to each pod's upgrade state and next step.
 //!
-//! [`plan`] does no I/O and is given the time, so tests can call it with any situation. It works in four stages:
+//! [`plan`] does no I/O and is given the time, so tests can call it with any situation. It works in these stages:
 //!
-//! 1. `node` assesses each node: whether it is online, whether its pod is healthy, and whether it uses budget.
-//! 2. `waves` finds the wave that the rollout has reached.
-//! 3. `planner` goes through the pods in order of urgency, and hands out the budget and the pull slots.
-//! 4. `progress` summarizes the rollout, for the DaemonSet's `RolledOut` condition.
+//! 1. `health` decides whether each node's pod works, and `verdict` concludes from that whether the revision has failed.
+//! 2. `goal` chooses each node's revision, and `node` assesses the node: whether it is online, and whether it uses budget.
+//! 3. `waves` finds the wave that the rollout has reached.
+//! 4. `planner` goes through the pods in order of urgency, and hands out the budget and the pull slots.
+//! 5. `progress` summarizes the rollout, for the DaemonSet's `RolledOut` condition.
 //!
 //! "The budget" is the DaemonSet's `max-unavailable`, as a number of nodes.
 
 #[cfg(test)]
 pub(super) mod fixture;
+mod goal;
+mod health;
 mod node;
 mod planner;
 mod progress;
 mod setback;
 #[cfg(test)]
 mod tests;
+mod verdict;
 mod waves;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
+pub use self::goal::Direction;
+use self::health::Health;
 use self::node::NodeAssessment;
 pub use self::node::{Denial, NodeSnapshot, PullStatus};
 use self::planner::Planner;
-pub use self::progress::{Outcome, Progress, UNVERIFIED};
+pub use self::progress::{HAS_FAILED, Outcome, Progress, UNUSABLE, UNVERIFIED};
 pub use self::setback::{Call, Setback};
-use super::rollout_state::{RolloutState, WaveProgress};
-use crate::k8s::{NodeName, PodInfo};
+use super::revisions::Revisions;
+use super::rollout_state::{History, Pin, RolloutState, WaveProgress};
+use crate::k8s::{NodeName, PodInfo, Revision};
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
 use crate::upgrade_api::{Obstacle, TargetRevision};
@@ -37,14 +45,15 @@ use crate::upgrade_api::{Obstacle, TargetRevision};
 /// Everything that the planner knows about one DaemonSet.
 pub struct PlanInput<'a> {
     pub policy: &'a Policy,
-    /// The DaemonSet's newest revision.
-    pub newest: &'a TargetRevision,
+    pub revisions: &'a Revisions,
+    /// The revisions at which nodes are pinned, but of which no new pod could start, each with the cause.
+    pub unusable_revisions: &'a BTreeMap<Revision, String>,
     /// The DaemonSet's `minReadySeconds`.
     pub min_ready: SignedDuration,
     /// The DaemonSet is that of Holdfast's own agents.
     pub is_agent: bool,
     pub rollout_state: &'a RolloutState,
-    /// Every node that has a pod or an in-flight upgrade.
+    /// Every node that has a pod or an in-flight upgrade, or is pinned and waits for its pod.
     pub nodes: &'a [NodeSnapshot],
     /// How many more image pulls the DaemonSet may start.
     pub pull_slots: usize,
@@ -72,7 +81,7 @@ pub enum Step {
     AwaitApproval,
     /// Find out, without deleting the pod, whether this call would still fail.
     Probe(Call),
-    /// Delete the pod, so that Kubernetes creates one of the newest revision.
+    /// Delete the pod, so that Kubernetes creates one of the target revision.
     Replace {
         /// The node's agent must approve. Otherwise a recent heartbeat is enough.
         ask_agent: bool,
@@ -88,6 +97,10 @@ pub struct PodAction<'a> {
     /// The upgrade state that the pod should have.
     pub state: PodUpgradeState,
     pub step: Step,
+    pub target: &'a TargetRevision,
+    pub direction: Direction,
+    /// The node's pin once the pod is replaced, if the DaemonSet is pinned.
+    pub next_pin: Pin,
 }
 
 impl PodAction<'_> {
@@ -107,12 +120,21 @@ pub struct Plan<'a> {
     pub actions: Vec<PodAction<'a>>,
     /// To be stored in the rollout state.
     pub waves: WaveProgress,
+    /// Likewise.
+    pub history: History,
+    /// No pod is starting or failing, so the plan will not change merely because time passes.
+    pub pods_are_settled: bool,
     pub progress: Progress,
 }
 
 /// Decides what to do next with each of a DaemonSet's pods.
 pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
-    let nodes: Vec<_> = input.nodes.iter().map(|snapshot| NodeAssessment::of(snapshot, input)).collect();
+    let health: Vec<_> = input.nodes.iter().map(|snapshot| Health::of(snapshot, input)).collect();
+    let history = verdict::advance(input, &health);
+    let pods_are_settled = input.nodes.iter().zip(&health).all(|(snapshot, health)| health.is_settled(snapshot, input));
+
+    let assess = |(snapshot, health)| NodeAssessment::of(snapshot, health, &history, input);
+    let nodes: Vec<_> = input.nodes.iter().zip(health).map(assess).collect();
     let (waves, active_wave) = waves::advance(input, &nodes);
     let budget = Budget {
         limit: input.policy.max_unavailable.resolve(nodes.len()),
@@ -127,11 +149,11 @@ pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
     }
     queue.sort_by_cached_key(|(node, _)| QueuePosition::of(node));
 
-    let mut planner = Planner::new(input, &active_wave, budget, revision_is_proven(input, &nodes, budget));
+    let mut planner = Planner::new(input, &history, &active_wave, budget, revision_is_proven(input, &nodes, budget));
     let actions: Vec<_> = queue.into_iter().map(|(node, pod)| planner.decide(node, pod)).collect();
 
-    let progress = progress::summarize(input, &nodes, &actions, &active_wave, budget);
-    Plan { actions, waves, progress }
+    let progress = progress::summarize(input, &history, &nodes, &actions, &active_wave, budget);
+    Plan { actions, waves, history, pods_are_settled, progress }
 }
 
 /// Whether the newest revision is verified on a whole batch of nodes, and is failing on none.
@@ -162,10 +184,10 @@ struct QueuePosition<'a> {
 
 impl<'a> QueuePosition<'a> {
     fn of(node: &NodeAssessment<'a>) -> Self {
-        let state = &node.state;
+        let state = &node.goal.state;
         Self {
             needs_repair: Reverse(node.needs_repair),
-            is_requested: Reverse(state.pending_request().is_some()),
+            is_requested: Reverse(node.goal.request.is_some()),
             is_in_flight: Reverse(node.in_flight.is_some()),
             is_broken: Reverse(node.is_broken),
             wave: node.wave,

@@ -5,21 +5,14 @@
 
 use std::sync::Arc;
 
-use jiff::SignedDuration;
-
+use super::goal::{Direction, Goal};
+use super::health::{Evidence, Failure, GRACE_PERIOD, Health};
 use super::{Call, PlanInput, Setback};
 use crate::control_plane::upgrade::reachability::Reachability;
-use crate::control_plane::upgrade::rollout_state::{InFlightUpgrade, is_stable};
+use crate::control_plane::upgrade::rollout_state::{History, InFlightUpgrade, is_stable};
 use crate::k8s::{NodeInfo, NodeName, PodInfo};
-use crate::timer::{Timer, TimerName};
 use crate::tunnel::registry::Presence;
 use crate::upgrade_api::Suspension;
-use crate::upgrade_api::state::PodUpgradeState;
-
-/// How long a node, a pod or an agent has to recover before the planner concludes anything from its state.
-const GRACE_PERIOD: Timer = Timer::from_secs(TimerName::UnreadyGrace, 30);
-/// A new pod that is not ready after this long, with no reason given, is reported as the cause of a halt.
-const START_DEADLINE: SignedDuration = SignedDuration::from_mins(5);
 
 /// What the controller observed about one node and the DaemonSet's pod on it.
 #[derive(Clone, Debug)]
@@ -78,20 +71,24 @@ impl PullStatus {
 /// What the planner concludes about one node.
 pub(super) struct NodeAssessment<'a> {
     pub snapshot: &'a NodeSnapshot,
-    /// The state that is stored on its pod, with the newest revision as the target.
-    pub state: PodUpgradeState,
+    pub goal: Goal<'a>,
     pub in_flight: Option<&'a InFlightUpgrade>,
     pub reachability: Reachability,
     pub needs_agent_approval: bool,
     /// Its pod is not of the newest revision, and is not terminating.
     pub is_outdated: bool,
-    /// It is outdated, and the rollout expects to upgrade it, rather than skipping it as offline or suspended.
+    /// It was rolled back from the newest revision, and nobody has asked for that again.
+    pub is_rolled_back: bool,
+    /// Its pod is not at its goal, and the rollout expects to replace it, rather than skipping the node as offline,
+    /// suspended or rolled back.
     pub is_pending: bool,
     /// Its kubelet reports that the pod does not work, and the node has not only just come back online.
     pub is_broken: bool,
-    /// What has gone wrong with its upgrade, as a clause such as "its pod till-x has crashed".
-    pub failure: Option<String>,
-    /// Its upgrade to an earlier revision failed, and there is another revision to try.
+    /// Its pod came from an upgrade that is still in flight.
+    pub is_unverified: bool,
+    /// What has gone wrong with its upgrade, or with its pod of the newest revision.
+    pub failure: Option<Failure>,
+    /// Its pod fails, and there is another revision to try.
     pub needs_repair: bool,
     pub uses_budget: bool,
     /// The index of its wave.
@@ -99,27 +96,35 @@ pub(super) struct NodeAssessment<'a> {
 }
 
 impl<'a> NodeAssessment<'a> {
-    pub fn of(snapshot: &'a NodeSnapshot, input: &PlanInput<'a>) -> Self {
+    pub fn of(snapshot: &'a NodeSnapshot, health: Health, history: &History, input: &PlanInput<'a>) -> Self {
         let pod = snapshot.pod.as_deref();
+        let running_pod = pod.filter(|pod| !pod.terminating);
+        let newest = &input.revisions.newest.revision;
         let in_flight = input.rollout_state.in_flight.get(&snapshot.name);
         let observed_reachability = Reachability::of(snapshot.node.as_deref(), snapshot.agent);
         let node_is_ready = observed_reachability.is_node_ready();
         let is_suspended = snapshot.suspension.is_some();
-        let is_outdated = pod.is_some_and(|pod| pod.revision != input.newest.revision && !pod.terminating);
 
-        // After an outage a kubelet can take a minute to report on its pods. Until it has, they count as they did
-        // while the node was offline: they are not broken, and they use no budget.
-        let awaits_kubelet = pod.is_some_and(|pod| pod.awaiting_kubelet && !pod.terminating);
-        let stays_unready = pod_stays_unready(snapshot, input);
-        let is_broken = stays_unready && !awaits_kubelet;
+        let goal = Goal::of(running_pod, &health, history, input);
+        let is_outdated = running_pod.is_some_and(|pod| pod.revision != *newest);
+        let pin = running_pod.and_then(|pod| input.rollout_state.pin_of(pod));
+        let is_rolled_back = is_outdated
+            && goal.direction == Direction::Upgrade
+            && goal.request.is_none()
+            && pin.is_some_and(|pin| pin.rolled_back_from.as_ref() == Some(newest));
+        let must_move = running_pod.is_some_and(|pod| pod.revision != goal.target.revision) && !is_rolled_back;
 
-        let failure = match in_flight {
-            Some(upgrade) => in_flight_failure(upgrade, snapshot, input),
-            None if is_broken && !is_outdated => pod.and_then(|pod| pod_failure(pod, true)),
-            None => None,
-        };
+        // A pod that has crashed only once, and runs again, is worth repairing only if its revision has failed.
+        let revision_has_failed = pod.is_some_and(|pod| history.failure(&pod.revision).is_some());
+        let is_down = pod.is_some_and(|pod| !pod.ready);
+        let keeps_crashing =
+            health.is_crashing && (is_down || revision_has_failed || health.evidence() == Evidence::Conclusive);
+        let is_broken = health.is_broken || keeps_crashing;
+
         let is_unverified = in_flight.zip(pod).is_some_and(|(upgrade, pod)| upgrade.needs_to_verify(pod));
-        let needs_repair = is_outdated && is_unverified && (is_broken || failure.is_some());
+        let upgrade_has_failed = is_unverified && (is_broken || health.failure.is_some());
+        let needs_repair = must_move && (upgrade_has_failed || keeps_crashing || (is_broken && revision_has_failed));
+        let failure = health.failure.filter(|_| in_flight.is_some() || !is_outdated);
 
         // A broken agent could never approve its own repair.
         let agent_is_broken = input.is_agent && snapshot.agent != Presence::Connected && (is_broken || needs_repair);
@@ -132,26 +137,30 @@ impl<'a> NodeAssessment<'a> {
             Reachability::AgentDisconnected { since } => !input.has_elapsed(since, GRACE_PERIOD.signed()),
             Reachability::Offline => false,
         };
-        let is_pending = is_outdated && !is_suspended && is_expected_online;
+        let is_pending = must_move && !is_suspended && is_expected_online;
 
         let uses_budget = match in_flight {
             Some(upgrade) => !upgrade.budget_exempt || failure.is_some(),
             None => {
-                let is_unavailable = pod.is_none_or(|pod| !pod.ready || pod.terminating);
-                let is_unrelated_to_rollout = stays_unready && (is_outdated || awaits_kubelet);
+                let is_unavailable = running_pod.is_none_or(|pod| !pod.ready) || failure.is_some();
+                // Until its kubelet has reported after an outage, a pod counts as it did while the node was offline.
+                let awaits_kubelet = health.stays_unready && !health.is_broken;
+                let is_unrelated_to_rollout = awaits_kubelet || (is_broken && (is_outdated || must_move));
                 is_unavailable && node_is_ready && !is_suspended && !is_unrelated_to_rollout
             }
         };
 
         Self {
             snapshot,
-            state: pod.map(|pod| PodUpgradeState::for_target(input.newest, pod)).unwrap_or_default(),
+            goal,
             in_flight,
             reachability,
             needs_agent_approval,
             is_outdated,
+            is_rolled_back,
             is_pending,
             is_broken,
+            is_unverified,
             failure,
             needs_repair,
             uses_budget,
@@ -161,7 +170,7 @@ impl<'a> NodeAssessment<'a> {
 
     /// Whether the last plan found an obstacle that concerns this node alone.
     pub fn is_held_back(&self) -> bool {
-        self.state.obstacle().is_some() || self.snapshot.setback(Call::Update).is_some()
+        self.goal.state.obstacle().is_some() || self.snapshot.setback(Call::Update).is_some()
     }
 
     /// Whether it runs the newest revision, and that pod has been ready for long enough.
@@ -169,13 +178,18 @@ impl<'a> NodeAssessment<'a> {
         let Some(pod) = &self.snapshot.pod else { return false };
         let runs_newest = !pod.terminating && !self.is_outdated;
         let upgrade_has_ended = self.in_flight.is_none() && self.reachability.is_node_ready();
-        runs_newest && upgrade_has_ended && is_stable(pod, input.now, input.min_ready)
+        runs_newest && upgrade_has_ended && self.failure.is_none() && is_stable(pod, input.now, input.min_ready)
     }
 
     /// Whether the node's health says anything about the newest revision. That of a node which became unreachable
     /// during the rollout of an earlier revision does not.
     pub fn is_testing_newest(&self, input: &PlanInput) -> bool {
-        !self.is_outdated && self.in_flight.is_none_or(|upgrade| upgrade.revision == input.newest.revision)
+        !self.is_outdated && self.in_flight.is_none_or(|upgrade| upgrade.revision == input.revisions.newest.revision)
+    }
+
+    /// Whether its failure is more than a pod that may still be starting.
+    pub fn is_failing(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| self.in_flight.is_some() || failure.evidence > Evidence::None)
     }
 
     pub fn is_failing_on_newest(&self, input: &PlanInput) -> bool {
@@ -190,54 +204,8 @@ impl<'a> NodeAssessment<'a> {
     /// Whether something other than Holdfast has deleted its outdated pod, which is still terminating.
     pub fn has_unplanned_deletion(&self, input: &PlanInput) -> bool {
         let Some(pod) = &self.snapshot.pod else { return false };
-        self.in_flight.is_none() && pod.terminating && pod.revision != input.newest.revision
+        self.in_flight.is_none() && pod.terminating && pod.revision != input.revisions.newest.revision
     }
-}
-
-/// Whether the pod is not ready although both it and its node have had time to recover.
-fn pod_stays_unready(snapshot: &NodeSnapshot, input: &PlanInput) -> bool {
-    let (Some(node), Some(pod)) = (&snapshot.node, &snapshot.pod) else { return false };
-    let node_has_recovered = node.ready && input.has_elapsed(node.ready_changed_at, GRACE_PERIOD.signed());
-    let pod_should_be_ready =
-        input.has_elapsed(pod.ready_changed_at, GRACE_PERIOD.signed()) || pod.first_stuck_reason().is_some();
-    node_has_recovered && pod_should_be_ready && !pod.ready
-}
-
-/// What has gone wrong with an in-flight upgrade, if anything.
-fn in_flight_failure(upgrade: &InFlightUpgrade, snapshot: &NodeSnapshot, input: &PlanInput) -> Option<String> {
-    let node_is_ready = snapshot.node.as_ref().is_some_and(|node| node.ready);
-    let new_pod = snapshot.pod.as_deref().filter(|pod| upgrade.needs_to_verify(pod) && !pod.terminating);
-
-    if upgrade.node_deletion.is_some() && (!node_is_ready || new_pod.is_none()) {
-        return Some("its Node was deleted before its new pod was verified".into());
-    }
-    if !node_is_ready {
-        return Some("it went offline before its new pod was verified".into());
-    }
-    if let Some(pod) = new_pod {
-        let is_overdue = input.has_elapsed(pod.created, START_DEADLINE);
-        let setback = snapshot.setback(Call::Verify).filter(|setback| setback.is_permanent || is_overdue);
-        return pod_failure(pod, is_overdue).or_else(|| Some(format!("its pod {} {}", pod.name, setback?.message())));
-    }
-
-    let is_overdue = input.has_elapsed(upgrade.started_at, START_DEADLINE);
-    is_overdue.then(|| format!("it has had no new pod for {START_DEADLINE:#}"))
-}
-
-/// What is wrong with a pod of an upgraded node, if anything. `is_overdue` says that its time to start is over.
-fn pod_failure(pod: &PodInfo, is_overdue: bool) -> Option<String> {
-    let has_recovered = pod.ready && is_overdue;
-    let cause = if pod.has_restarted() && !has_recovered {
-        "has crashed".into()
-    } else if let Some(stuck) = pod.first_stuck_reason() {
-        // Kubernetes' message is left out, because it changes with every retry.
-        format!("does not start ({:.64})", stuck.reason)
-    } else if is_overdue && !pod.ready {
-        "is not ready".into()
-    } else {
-        return None;
-    };
-    Some(format!("its pod {} {cause}", pod.name))
 }
 
 /// The position of the node's wave in the policy. A node that is in no named wave comes after all of them.

@@ -9,9 +9,11 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+use super::goal::Direction;
 use super::node::NodeAssessment;
 use super::waves::ActiveWave;
 use super::{Budget, Call, PlanInput, PodAction};
+use crate::control_plane::upgrade::rollout_state::History;
 use crate::k8s::NodeName;
 use crate::upgrade_api::policy::Strategy;
 use crate::upgrade_api::{Obstacle, Phase};
@@ -20,15 +22,20 @@ use crate::upgrade_api::{Obstacle, Phase};
 const MAX_NAMED_PODS: usize = 5;
 /// If this many nodes have failed to pull the images and none has succeeded, the revision is at fault.
 const PULL_FAILURES_TO_HALT: usize = 3;
+const REMEDY: &str = "roll out a fixed revision, or run kubectl rollout undo";
 /// In the message, these words follow the number of in-flight upgrades.
 pub const UNVERIFIED: &str = "not yet verified";
+/// These words follow the newest revision's hash, and precede the cause of its failure.
+pub const HAS_FAILED: &str = " has failed: ";
+/// These words start the clause about a revision at which nodes are pinned, but of which no new pod could start.
+pub const UNUSABLE: &str = "a deleted pod could not come back at revision ";
 
 /// The reason of a DaemonSet's `RolledOut` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     /// Every node runs the newest revision.
     Complete,
-    /// Only offline and suspended nodes are left.
+    /// Only nodes that are offline, suspended or rolled back are left.
     CompleteWhereReachable,
     Progressing,
     Paused,
@@ -56,6 +63,11 @@ pub struct Progress {
     pub budget: usize,
     /// The nodes that counted against the budget before this plan.
     pub budget_used: usize,
+    /// Whether the newest revision has failed.
+    pub has_failed: bool,
+    /// The nodes whose upgrade has failed, or whose pod of the newest revision does not work.
+    pub failing_nodes: usize,
+    pub rolled_back_nodes: usize,
 }
 
 /// How many nodes are in each state. A node can be in more than one.
@@ -68,6 +80,10 @@ struct NodeCounts {
     unplanned: usize,
     suspended: usize,
     offline: usize,
+    rolled_back: usize,
+    /// Pinned nodes whose pod has not been re-created yet.
+    without_pod: usize,
+    failing: usize,
 }
 
 impl NodeCounts {
@@ -76,13 +92,18 @@ impl NodeCounts {
         for node in nodes {
             let is_in_flight = node.in_flight.is_some();
             let is_suspended = node.snapshot.suspension.is_some();
-            let has_newest = node.snapshot.pod.as_ref().is_some_and(|pod| pod.revision == input.newest.revision);
-            let is_skipped = node.is_outdated && !node.is_pending && !is_in_flight;
+            let has_newest =
+                node.snapshot.pod.as_ref().is_some_and(|pod| pod.revision == input.revisions.newest.revision);
+            let is_behind = node.goal.state.target.is_some() && !node.is_rolled_back;
+            let is_skipped = is_behind && !node.is_pending && !is_in_flight;
 
             counts.upgraded += usize::from(has_newest && !is_in_flight);
             counts.pending += usize::from(node.is_pending);
             counts.in_flight += usize::from(is_in_flight);
-            counts.suspended += usize::from(node.is_outdated && is_suspended);
+            counts.suspended += usize::from(is_behind && is_suspended);
+            counts.rolled_back += usize::from(node.is_rolled_back);
+            counts.without_pod += usize::from(node.snapshot.pod.is_none() && !is_in_flight);
+            counts.failing += usize::from(node.is_failing());
             counts.offline += usize::from(is_skipped && !is_suspended);
 
             if node.has_unplanned_deletion(input) {
@@ -141,6 +162,7 @@ impl<'a> Remainder<'a> {
 
 pub(super) fn summarize(
     input: &PlanInput,
+    history: &History,
     nodes: &[NodeAssessment],
     actions: &[PodAction],
     active_wave: &ActiveWave,
@@ -149,16 +171,22 @@ pub(super) fn summarize(
     let counts = NodeCounts::of(input, nodes);
     let remainder = Remainder::of(input, nodes, actions, active_wave);
     let halt_cause = halt_by_policy(input, &counts)
+        .or_else(|| halt_by_failed_revision(input, history, nodes))
         .or_else(|| halt_by_failed_upgrades(nodes, active_wave, budget, &remainder))
         .or_else(|| halt_by_failed_pulls(actions, &counts, &remainder));
     let outcome = match halt_cause {
         Some(_) => Outcome::Halted,
+        None if nodes.iter().any(|node| cannot_get_its_pod(node, input)) && !remainder.can_advance => Outcome::Blocked,
         None => outcome_unless_halted(input, actions, &counts, &remainder),
     };
 
-    let mut message = format!("{} of {} nodes run revision {}", counts.upgraded, nodes.len(), input.newest.revision);
+    let mut message =
+        format!("{} of {} nodes run revision {}", counts.upgraded, nodes.len(), input.revisions.newest.revision);
     for (count, state) in [
         (counts.in_flight, UNVERIFIED),
+        (counts.failing, "failing"),
+        (counts.without_pod, "without a pod"),
+        (counts.rolled_back, "rolled back"),
         (counts.offline, "offline"),
         (counts.suspended, "suspended"),
         (remainder.held.len(), "held back"),
@@ -176,11 +204,22 @@ pub(super) fn summarize(
     }
 
     // `rollout::report` parses these clauses, which is why none may contain the separator.
+    for (revision, cause) in input.unusable_revisions.iter().take(MAX_NAMED_PODS) {
+        let _ = write!(message, "; {UNUSABLE}{revision}: {}", cause.replace(';', ","));
+    }
     for HeldPod { action, message: cause, .. } in remainder.held.iter().take(MAX_NAMED_PODS) {
         let _ = write!(message, "; pod {} on node {}: {}", action.pod.name, action.node.name, cause.replace(';', ","));
     }
 
-    Progress { outcome, message, budget: budget.limit, budget_used: budget.used }
+    Progress {
+        outcome,
+        message,
+        budget: budget.limit,
+        budget_used: budget.used,
+        has_failed: history.failure(&input.revisions.newest.revision).is_some(),
+        failing_nodes: counts.failing,
+        rolled_back_nodes: counts.rolled_back,
+    }
 }
 
 fn outcome_unless_halted(
@@ -189,9 +228,9 @@ fn outcome_unless_halted(
     counts: &NodeCounts,
     remainder: &Remainder,
 ) -> Outcome {
-    let is_replacing = counts.in_flight + counts.unplanned > 0;
+    let is_replacing = counts.in_flight + counts.unplanned + counts.without_pod > 0;
     if counts.pending == 0 && !is_replacing {
-        let has_skipped_nodes = counts.offline + counts.suspended > 0;
+        let has_skipped_nodes = counts.offline + counts.suspended + counts.rolled_back > 0;
         return if has_skipped_nodes { Outcome::CompleteWhereReachable } else { Outcome::Complete };
     }
 
@@ -202,7 +241,8 @@ fn outcome_unless_halted(
 
     let has_request = actions.iter().any(|action| {
         let can_proceed = action.state.phase != Phase::Suspended && !remainder.blocked.contains(&action.node.name);
-        action.state.pending_request().is_some() && can_proceed
+        let is_wanted = action.state.pending_request().is_some() || action.direction == Direction::AutomaticRollback;
+        is_wanted && can_proceed
     });
     if has_request || is_replacing {
         Outcome::Progressing
@@ -220,6 +260,26 @@ fn halt_by_policy(input: &PlanInput, counts: &NodeCounts) -> Option<String> {
     input.policy.problems.first().filter(|_| counts.pending > 0).cloned()
 }
 
+fn halt_by_failed_revision(input: &PlanInput, history: &History, nodes: &[NodeAssessment]) -> Option<String> {
+    let newest = &input.revisions.newest.revision;
+    let failure = history.failure(newest)?;
+
+    let is_being_taken_back = |node: &NodeAssessment| node.goal.direction == Direction::AutomaticRollback;
+    let runs_newest = |node: &NodeAssessment| node.snapshot.pod.as_ref().is_some_and(|pod| pod.revision == *newest);
+    let consequence = match input.policy.rolls_back && failure.is_conclusive {
+        true if nodes.iter().any(is_being_taken_back) => "it is being taken back; ",
+        true if !nodes.iter().any(runs_newest) => "it has been taken back; ",
+        _ => "",
+    };
+    Some(format!("revision {newest}{HAS_FAILED}{}; {consequence}{REMEDY}", failure.cause))
+}
+
+/// Whether the node has no pod, and is pinned at a revision of which none can be created.
+fn cannot_get_its_pod(node: &NodeAssessment, input: &PlanInput) -> bool {
+    let pin = input.rollout_state.pin(&node.snapshot.name);
+    node.snapshot.pod.is_none() && pin.is_some_and(|pin| input.unusable_revisions.contains_key(&pin.revision))
+}
+
 /// Failed upgrades halt a rollout if they fill its budget, block its wave, or are all that is left of it.
 fn halt_by_failed_upgrades(
     nodes: &[NodeAssessment],
@@ -234,7 +294,7 @@ fn halt_by_failed_upgrades(
             node.needs_repair && node.is_pending && !remainder.blocked.contains(&node.snapshot.name);
         let failed_after_rollout = !remainder.can_advance && node.in_flight.is_none();
         if !is_about_to_be_repaired && !failed_after_rollout {
-            failed.push((node, failure));
+            failed.push((node, &failure.cause));
         }
     }
     let (first_node, first_failure) = failed.first()?;
@@ -249,7 +309,7 @@ fn halt_by_failed_upgrades(
 
     let name = &first_node.snapshot.name;
     let others = if failed.len() > 1 { format!(" (and {} more)", failed.len() - 1) } else { String::new() };
-    Some(format!("on node {name}, {first_failure}{others}; roll out a fixed revision, or run kubectl rollout undo"))
+    Some(format!("on node {name}, {first_failure}{others}; {REMEDY}"))
 }
 
 /// Failed pulls halt a rollout if no node has the images, and either several have tried or no other can.

@@ -33,10 +33,10 @@ pub(super) fn advance(input: &PlanInput, nodes: &[NodeAssessment]) -> (WaveProgr
         return (stored.clone(), ActiveWave::last());
     };
 
-    let mut progress = if stored.revision == input.newest.revision {
+    let mut progress = if stored.revision == input.revisions.newest.revision {
         stored.clone()
     } else {
-        WaveProgress { revision: input.newest.revision.clone(), ..Default::default() }
+        WaveProgress { revision: input.revisions.newest.revision.clone(), ..Default::default() }
     };
 
     for (index, name) in waves.names.iter().enumerate() {

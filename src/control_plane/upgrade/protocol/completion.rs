@@ -23,7 +23,9 @@ enum UpgradeStatus<'a> {
     InFlight,
     /// This pod has been ready for long enough, and its node was heard from after that.
     Verified(&'a PodInfo),
-    /// No new pod will come: the old pod was not deleted, the Node is gone, or the DaemonSet no longer selects it.
+    /// This old pod was not deleted, and no longer can be.
+    Cancelled(&'a PodInfo),
+    /// No new pod will come: the Node is gone, or the DaemonSet no longer selects it.
     Obsolete,
 }
 
@@ -47,6 +49,7 @@ pub async fn complete_upgrades(
         match status {
             UpgradeStatus::InFlight => continue,
             UpgradeStatus::Verified(pod) => verified_pods.push(pod),
+            UpgradeStatus::Cancelled(pod) => state.pin_to_pod(pod),
             UpgradeStatus::Obsolete => {}
         }
         state.in_flight.remove(&node.name);
@@ -96,8 +99,8 @@ async fn check<'a>(
 
     // The cache is enough for this, because a pod's version never goes back.
     let pod = snapshot.pod.as_deref();
-    if pod.is_some_and(|pod| upgrade.is_cancelled(pod)) {
-        return Ok(UpgradeStatus::Obsolete);
+    if let Some(pod) = pod.filter(|pod| upgrade.is_cancelled(pod)) {
+        return Ok(UpgradeStatus::Cancelled(pod));
     }
 
     if !node.ready {

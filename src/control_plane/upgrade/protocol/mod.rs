@@ -2,7 +2,7 @@
 //!
 //! The planner works from caches that may be stale, and two replicas can both believe for a moment that they are the
 //! leader. The order of these calls is what keeps a rollout within its budget all the same. `replace` starts
-//! in-flight upgrades and `completion` ends them.
+//! in-flight upgrades and `completion` ends them. `pins` records the revisions of nodes that no upgrade has pinned.
 //!
 //! A call about one pod that fails affects only that pod. The protocol reports it with [`Cluster::note_result`], and
 //! goes on with the others.
@@ -12,6 +12,7 @@
 //! seeded schedules.
 
 mod completion;
+mod pins;
 mod replace;
 #[cfg(test)]
 mod simulation;
@@ -23,10 +24,12 @@ use kube::api::{ObjectMeta, Preconditions};
 use tokio::time::Instant;
 
 pub use self::completion::complete_upgrades;
+pub use self::pins::{Pinning, update_pins};
 pub use self::replace::replace_pods;
-use super::plan::{Call, Denial};
+use super::plan::{Call, Denial, Direction};
 use super::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::{NodeInfo, NodeName, PodInfo};
+use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::state::PodUpgradeState;
 
 /// The most API calls that one DaemonSet's reconcile makes at a time, apart from a batch of replacements.
@@ -53,8 +56,8 @@ pub trait Cluster {
     /// Takes note of how a call about `pod` ended, so that later plans skip a pod whose calls keep failing.
     fn note_result(&self, pod: &PodInfo, call: Call, error: Option<&kube::Error>);
 
-    /// Whether a new pod could take the place of `pod`. If not, later plans skip the pod.
-    async fn can_recreate(&self, pod: &PodInfo) -> bool;
+    /// Whether a new pod of `target` could take the place of `pod`. If not, later plans skip the pod.
+    async fn can_recreate(&self, pod: &PodInfo, target: &TargetRevision) -> bool;
 
     /// Whether the DaemonSet still has the template and the policy that the plan was made for.
     async fn daemon_set_is_unchanged(&mut self) -> kube::Result<bool>;
@@ -83,6 +86,9 @@ pub trait Cluster {
 
     /// Stores `next` and returns its metadata. Fails with a conflict if `previous` is not the latest version.
     async fn swap_rollout_state(&self, previous: &StoredRolloutState, next: &RolloutState) -> kube::Result<ObjectMeta>;
+
+    /// Takes note of a pod that has been deleted.
+    fn note_replacement(&self, direction: Direction);
 
     /// Records a Normal Event on the DaemonSet.
     async fn record_event(&self, reason: &str, message: &str);

@@ -4,7 +4,8 @@
 //!
 //! 1. Check that a new pod could take the old one's place. Get the node's approval, which expires after a few seconds.
 //! 2. Write the phase `Replacing` onto the Pod.
-//! 3. Record the upgrade in the rollout state, by compare-and-swap. This fails if another leader has used the budget.
+//! 3. Record the upgrade in the rollout state and move the node's pin, by compare-and-swap. This fails if another
+//!    leader has used the budget.
 //! 4. Read the DaemonSet and the Node again, since the plan was made from caches.
 //! 5. Delete the Pod, with its UID and its version from step 2 as preconditions. Any write to the Pod in between,
 //!    such as a suspension, makes the deletion fail.
@@ -20,34 +21,32 @@ use tokio::time::Instant;
 
 use super::{Cluster, save_rollout_state};
 use crate::control_plane::upgrade::placement;
-use crate::control_plane::upgrade::plan::{Call, Denial, PodAction, Step};
+use crate::control_plane::upgrade::plan::{Call, Denial, Direction, PodAction, Step};
 use crate::control_plane::upgrade::rollout_state::StoredRolloutState;
 use crate::k8s::PodInfo;
-use crate::upgrade_api::state::PodUpgradeState;
 use crate::upgrade_api::{Suspension, TargetRevision};
 
 /// The most pods that one reconcile replaces. All of them must be deleted before their approvals expire.
 const MAX_BATCH_SIZE: usize = 32;
 
 /// A pod that has passed steps 1 and 2.
-struct ApprovedPod {
+struct ApprovedPod<'a> {
+    action: &'a PodAction<'a>,
     /// The pod as step 2 left it.
     pod: Arc<PodInfo>,
     approval_expires: Instant,
     budget_exempt: bool,
-    /// Who wanted the upgrade, as the end of the Event's sentence.
-    initiator: String,
 }
 
 /// The result of steps 1 and 2 for one pod.
 enum Preparation<'a> {
-    Approved(ApprovedPod),
+    Approved(ApprovedPod<'a>),
     Denied(&'a PodInfo, Denial),
     /// A call failed, or the pod could not be re-created.
     Skipped,
 }
 
-/// Replaces the first pods among `actions` whose step is [`Step::Replace`], so that they come back with `newest`.
+/// Replaces the first pods among `actions` whose step is [`Step::Replace`], so that they come back at their targets.
 ///
 /// `stored` must be the rollout state that the plan was made from.
 pub async fn replace_pods(
@@ -63,7 +62,9 @@ pub async fn replace_pods(
 
     let mut state = stored.state.clone();
     for approved in &batch {
-        state.start_upgrade(&approved.pod, &newest.revision, approved.budget_exempt, cluster.now());
+        let ApprovedPod { action, pod, budget_exempt, .. } = approved;
+        state.start_upgrade(pod, &action.target.revision, *budget_exempt, cluster.now());
+        state.set_pin(&pod.node, action.next_pin.clone());
     }
     save_rollout_state(cluster, stored, state).await?;
 
@@ -79,7 +80,7 @@ pub async fn replace_pods(
 }
 
 /// Takes steps 1 and 2 for a batch of pods concurrently, and returns the pods that passed both.
-async fn prepare_batch(cluster: &mut impl Cluster, actions: &[PodAction<'_>]) -> Vec<ApprovedPod> {
+async fn prepare_batch<'a>(cluster: &mut impl Cluster, actions: &'a [PodAction<'a>]) -> Vec<ApprovedPod<'a>> {
     let preparations: Vec<_> = actions
         .iter()
         .filter_map(|action| match action.step {
@@ -103,11 +104,11 @@ async fn prepare_batch(cluster: &mut impl Cluster, actions: &[PodAction<'_>]) ->
 
 async fn prepare<'a>(
     cluster: &impl Cluster,
-    action: &PodAction<'a>,
+    action: &'a PodAction<'a>,
     ask_agent: bool,
     budget_exempt: bool,
 ) -> Preparation<'a> {
-    if !cluster.can_recreate(action.pod).await {
+    if !cluster.can_recreate(action.pod, action.target).await {
         return Preparation::Skipped;
     }
     let approval_expires = match cluster.request_approval(action.pod, ask_agent).await {
@@ -119,12 +120,13 @@ async fn prepare<'a>(
     cluster.note_result(action.pod, Call::Update, written.as_ref().err());
     let Ok(pod) = written else { return Preparation::Skipped };
 
-    let initiator = describe_initiator(&action.state);
-    Preparation::Approved(ApprovedPod { pod, approval_expires, budget_exempt, initiator })
+    Preparation::Approved(ApprovedPod { action, pod, approval_expires, budget_exempt })
 }
 
-fn describe_initiator(state: &PodUpgradeState) -> String {
-    match state.pending_request() {
+/// Who wanted the replacement, as the end of the Event's sentence.
+fn describe_initiator(action: &PodAction) -> String {
+    match action.state.pending_request() {
+        _ if action.direction == Direction::AutomaticRollback => "because the revision has failed".into(),
         Some(request) if request.force => format!("forced by {}", request.by),
         Some(request) => format!("as asked by {}", request.by),
         None => "as part of the rollout".into(),
@@ -134,7 +136,7 @@ fn describe_initiator(state: &PodUpgradeState) -> String {
 /// Checks the Node once more, and then takes step 5.
 async fn delete_if_still_safe(
     cluster: &impl Cluster,
-    approved: &ApprovedPod,
+    approved: &ApprovedPod<'_>,
     newest: &TargetRevision,
 ) -> kube::Result<()> {
     let pod = &approved.pod;
@@ -150,10 +152,17 @@ async fn delete_if_still_safe(
         Preconditions { uid: Some(pod.uid.to_string()), resource_version: Some(pod.version.to_string()) };
     cluster.delete_pod(pod, this_version_only).await?;
 
+    let action = approved.action;
+    cluster.note_replacement(action.direction);
     let message = format!(
         "deleted pod {} on node {} to go from revision {} to {}, {}",
-        pod.name, pod.node, pod.revision, newest.revision, approved.initiator
+        pod.name,
+        pod.node,
+        pod.revision,
+        action.target.revision,
+        describe_initiator(action)
     );
-    cluster.record_event("UpgradeStarted", &message).await;
+    let reason = if action.direction == Direction::Upgrade { "UpgradeStarted" } else { "RollbackStarted" };
+    cluster.record_event(reason, &message).await;
     Ok(())
 }

@@ -14,13 +14,15 @@ use tokio::time::{Instant, sleep};
 
 use super::approval::{self, ApprovalPoller};
 use super::worker::{BUSY_POLL_INTERVAL, Worker};
-use super::{metrics, report, trial};
+use super::{Trial, metrics, report};
 use crate::control_plane::upgrade::placement;
-use crate::control_plane::upgrade::plan::{Call, Denial};
+use crate::control_plane::upgrade::plan::{Call, Denial, Direction};
 use crate::control_plane::upgrade::protocol::Cluster;
+use crate::control_plane::upgrade::revisions::Revisions;
 use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::events::Severity;
 use crate::k8s::{NodeInfo, NodeName, PodInfo, Uid};
+use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
 
@@ -31,6 +33,10 @@ impl Worker {
 
     fn pod_api(&self) -> Api<Pod> {
         Api::namespaced(self.context.client.clone(), &self.namespace)
+    }
+
+    pub(super) fn trial<'a>(&'a self, revisions: &'a Revisions) -> Trial<'a> {
+        Trial { client: &self.context.client, daemon_set: &self.daemon_set, revisions, history: &self.history }
     }
 
     /// Makes a dry run of the pod's deletion, to find out whether it would still be rejected.
@@ -63,9 +69,9 @@ impl Cluster for Worker {
         self.setbacks.note_result(pod, call, error);
     }
 
-    async fn can_recreate(&self, pod: &PodInfo) -> bool {
-        let Some(newest) = &self.newest else { return false };
-        let failure = trial::check(&self.context.client, &self.daemon_set, newest, pod).await.err();
+    async fn can_recreate(&self, pod: &PodInfo, target: &TargetRevision) -> bool {
+        let Some(revisions) = &self.revisions else { return false };
+        let failure = self.trial(revisions).check_replacement(target, pod).await.err();
         let has_passed = failure.is_none();
         self.setbacks.note(pod, Call::Trial, failure);
         has_passed
@@ -145,12 +151,15 @@ impl Cluster for Worker {
         if let Some(terminating) = response.left() {
             self.context.cache.refresh_pod(&terminating);
         }
-        metrics::count_replacement();
         Ok(())
     }
 
     async fn swap_rollout_state(&self, previous: &StoredRolloutState, next: &RolloutState) -> kube::Result<ObjectMeta> {
         previous.compare_and_swap(&self.context.client, next).await
+    }
+
+    fn note_replacement(&self, direction: Direction) {
+        metrics::count_replacement(direction);
     }
 
     async fn record_event(&self, reason: &str, message: &str) {

@@ -8,11 +8,16 @@ use prometheus::{
     IntCounter, IntCounterVec, IntGaugeVec, register_int_counter, register_int_counter_vec, register_int_gauge_vec,
 };
 
-use crate::control_plane::upgrade::plan::{Outcome, Plan};
+use crate::control_plane::upgrade::plan::{Direction, Outcome, Plan};
 use crate::upgrade_api::Phase;
 
 static REPLACEMENTS: LazyLock<IntCounter> = LazyLock::new(|| {
     register_int_counter!("holdfast_upgrade_replacements_total", "Pods deleted for an upgrade.").expect("unique metric")
+});
+
+static ROLLBACKS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Pods deleted for a rollback, by cause: requested or automatic. They also count as replacements.";
+    register_int_counter_vec!("holdfast_upgrade_rollbacks_total", help, &["cause"]).expect("unique metric")
 });
 
 static TRANSITIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -33,7 +38,10 @@ static BLOCKED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 });
 
 static COMPLETE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
-    daemon_set_gauge("holdfast_rollout_complete", "1 when every node that is online and not suspended is up to date.")
+    daemon_set_gauge(
+        "holdfast_rollout_complete",
+        "1 when every node that is online, and is neither suspended nor rolled back, is up to date.",
+    )
 });
 
 static BUDGET: LazyLock<IntGaugeVec> =
@@ -42,13 +50,32 @@ static BUDGET: LazyLock<IntGaugeVec> =
 static BUDGET_USED: LazyLock<IntGaugeVec> =
     LazyLock::new(|| daemon_set_gauge("holdfast_rollout_budget_used", "Nodes that count against the budget."));
 
+static REVISION_FAILED: LazyLock<IntGaugeVec> =
+    LazyLock::new(|| daemon_set_gauge("holdfast_rollout_revision_failed", "1 while the newest revision has failed."));
+
+static FAILING_NODES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    daemon_set_gauge(
+        "holdfast_rollout_failing_nodes",
+        "Nodes whose upgrade, or whose pod of the newest revision, fails.",
+    )
+});
+
+static ROLLED_BACK_NODES: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    daemon_set_gauge("holdfast_rollout_rolled_back_nodes", "Nodes that were rolled back from the newest revision.")
+});
+
 fn daemon_set_gauge(name: &str, help: &str) -> IntGaugeVec {
     register_int_gauge_vec!(name, help, &["namespace", "daemonset"]).expect("unique metric")
 }
 
-/// Counts a pod that was deleted for an upgrade.
-pub fn count_replacement() {
+/// Counts a pod that was deleted for an upgrade or a rollback.
+pub fn count_replacement(direction: Direction) {
     REPLACEMENTS.inc();
+    match direction {
+        Direction::Upgrade => {}
+        Direction::RequestedRollback => ROLLBACKS.with_label_values(&["requested"]).inc(),
+        Direction::AutomaticRollback => ROLLBACKS.with_label_values(&["automatic"]).inc(),
+    }
 }
 
 /// Counts a pod that the controller moved into `phase`.
@@ -64,8 +91,11 @@ pub struct RolloutGauges {
 
 impl RolloutGauges {
     pub fn new(daemon_set: &DaemonSet) -> Self {
-        // This exports the counter as zero before the first replacement.
+        // This exports the counters as zero before the first replacement.
         LazyLock::force(&REPLACEMENTS);
+        for cause in ["requested", "automatic"] {
+            ROLLBACKS.with_label_values(&[cause]);
+        }
         Self { namespace: daemon_set.namespace().unwrap_or_default(), name: daemon_set.name_any() }
     }
 
@@ -84,6 +114,9 @@ impl RolloutGauges {
         self.set_outcome(progress.outcome);
         BUDGET.with_label_values(&labels).set(progress.budget as i64);
         BUDGET_USED.with_label_values(&labels).set(progress.budget_used as i64);
+        REVISION_FAILED.with_label_values(&labels).set(progress.has_failed.into());
+        FAILING_NODES.with_label_values(&labels).set(progress.failing_nodes as i64);
+        ROLLED_BACK_NODES.with_label_values(&labels).set(progress.rolled_back_nodes as i64);
     }
 
     pub fn set_outcome(&self, outcome: Outcome) {
@@ -98,7 +131,9 @@ impl RolloutGauges {
         for phase in Phase::ALL {
             let _ = PODS_BY_PHASE.remove_label_values(&[&self.namespace, &self.name, &phase.to_string()]);
         }
-        for gauge in [&HALTED, &BLOCKED, &COMPLETE, &BUDGET, &BUDGET_USED] {
+        for gauge in
+            [&HALTED, &BLOCKED, &COMPLETE, &BUDGET, &BUDGET_USED, &REVISION_FAILED, &FAILING_NODES, &ROLLED_BACK_NODES]
+        {
             let _ = gauge.remove_label_values(&[&self.namespace, &self.name]);
         }
     }

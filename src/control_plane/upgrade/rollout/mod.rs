@@ -10,7 +10,8 @@
 //! | `snapshot` | Gathers the planner's input from the informer cache |
 //! | `cluster` | The API calls that the replacement protocol makes |
 //! | `approval` | Asks a node whether its pod may be replaced now |
-//! | `trial` | Checks that a new pod could take an old one's place |
+//! | `trial`, `references` | Checks that a new pod could take an old one's place, and that what it mounts exists |
+//! | `pinned` | Stores a pinned DaemonSet's templates, and checks that its pods can come back |
 //! | `pulls`, `pull_slots` | Creates and deletes pull pods; limits their number |
 //! | `setbacks` | Counts the calls that fail, and decides when to retry each |
 //! | `repair` | Loads the rollout state, and replaces one that is damaged |
@@ -19,9 +20,11 @@
 mod approval;
 mod cluster;
 mod metrics;
+mod pinned;
 mod pull_slots;
 mod pulls;
 mod reconcile;
+mod references;
 mod repair;
 mod report;
 mod setbacks;
@@ -42,7 +45,9 @@ use self::pull_slots::PullTracker;
 pub(super) use self::pulls::delete_pull_pod;
 pub(super) use self::report::publish_report;
 pub use self::report::read_report;
+pub(super) use self::trial::Trial;
 use self::worker::Worker;
+use super::revisions::store;
 use super::rollout_state::StoredRolloutState;
 use crate::k8s::{InformerCache, Uid, describe_error, keep_running};
 use crate::tunnel::registry::SessionRegistry;
@@ -100,6 +105,9 @@ fn needs_worker(daemon_set: &DaemonSet) -> bool {
 
 async fn delete_orphaned_rollout_states(context: &Context) -> kube::Result<()> {
     let mut orphans = StoredRolloutState::list_daemon_sets(&context.client).await?;
+    orphans.extend(store::list_daemon_sets(&context.client).await?);
+    orphans.sort();
+    orphans.dedup();
     orphans.retain(|uid| context.cache.daemon_set(uid).is_none());
     if orphans.is_empty() {
         return Ok(());
@@ -110,6 +118,7 @@ async fn delete_orphaned_rollout_states(context: &Context) -> kube::Result<()> {
     orphans.retain(|uid| existing.iter().all(|daemon_set| Uid::of(&daemon_set.metadata) != *uid));
 
     for uid in &orphans {
+        store::delete_all(&context.client, uid).await?;
         StoredRolloutState::delete(&context.client, uid).await?;
     }
     Ok(())

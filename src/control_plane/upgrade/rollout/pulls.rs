@@ -11,15 +11,15 @@ use crate::control_plane::upgrade::pull::{self, Form};
 use crate::k8s::{NodeInfo, PodInfo, ignore_not_found};
 use crate::upgrade_api::TargetRevision;
 
-/// Creates the pod that pulls the images of `newest` onto `node`, the node of `pod`, unless it exists.
+/// Creates the pod that pulls the images of `target` onto `node`, the node of `pod`, unless it exists.
 pub async fn create_pull_pod(
     client: &Client,
-    newest: &TargetRevision,
+    target: &TargetRevision,
     pod: &PodInfo,
     node: Option<&NodeInfo>,
 ) -> Result<(), Failure> {
     let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
-    let must_be_critical = placement::is_critical(&newest.spec) && node.is_some_and(placement::is_under_pressure);
+    let must_be_critical = placement::is_critical(&target.spec) && node.is_some_and(placement::is_under_pressure);
     let usage = match must_be_critical {
         true => Some(NodeUsage::read(client, &pod.node).await.map_err(|error| Failure::from(&error))?),
         false => None,
@@ -28,7 +28,7 @@ pub async fn create_pull_pod(
     // The code of a rejection does not say which rule caused it, so each form is tried in turn.
     let mut causes = Vec::new();
     for form in Form::IN_ORDER_OF_PREFERENCE {
-        let manifest: Pod = serde_json::from_value(pull::manifest(newest, pod, form, must_be_critical))
+        let manifest: Pod = serde_json::from_value(pull::manifest(target, pod, form, must_be_critical))
             .map_err(|error| Failure::permanent(error.to_string()))?;
 
         let would_evict =

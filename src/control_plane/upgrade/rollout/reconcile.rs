@@ -1,8 +1,8 @@
 //! One reconcile of one DaemonSet.
 //!
-//! It takes a snapshot from the informer cache, ends the in-flight upgrades that are over, and calls the planner. If
-//! the plan changes anything, it checks that the DaemonSet is still the one that was planned for, and then writes the
-//! waves' progress, the pods' states and the `RolledOut` condition. Pods are replaced last.
+//! It takes a snapshot from the informer cache, ends the in-flight upgrades that are over, updates the pins, and calls
+//! the planner. If the plan changes anything, it checks that the DaemonSet is still the one that was planned for, and then writes the
+//! waves' progress, the revisions' history, the pods' states and the `RolledOut` condition. Pods are replaced last.
 //!
 //! A call about one pod that fails becomes a setback of that pod. Only an error that concerns the whole DaemonSet ends
 //! the reconcile.
@@ -15,13 +15,17 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::pinned::PinChecks;
 use super::pulls::{create_pull_pod, delete_pull_pod};
 use super::report::{Report, publish_report, read_report};
 use super::worker::{Requeue, Worker};
 use crate::control_plane::upgrade::plan::{Call, NodeSnapshot, Plan, PodAction, PullStatus, Step};
 use crate::control_plane::upgrade::protocol::{self, Cluster, MAX_CONCURRENT_CALLS};
 use crate::control_plane::upgrade::recovery::Rollout;
-use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
+use crate::control_plane::upgrade::revisions::{Revisions, Templates, store};
+use crate::control_plane::upgrade::rollout_state::{History, RolloutState, StoredRolloutState};
+use crate::k8s::NodeName;
+use crate::k8s::events::Severity;
 use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
@@ -46,20 +50,23 @@ impl Worker {
         }
 
         let generation = self.daemon_set.metadata.generation;
-        if self.newest.as_ref().is_none_or(|newest| newest.generation != generation) {
-            self.newest = TargetRevision::newest(&client, &self.daemon_set).await?.map(Arc::new);
+        if self.revisions.as_ref().is_none_or(|revisions| revisions.generation != generation) {
+            let (revisions, templates) = Revisions::read(&client, &self.daemon_set).await?.unzip();
+            self.revisions = revisions.map(Arc::new);
+            self.templates = templates.filter(|_| policy.is_pinned).unwrap_or_default();
             // The change may have removed the cause.
             self.setbacks.retain(|_| false);
+            self.pin_checks.repeat_trials();
         }
         // Kubernetes' controller has not recorded a revision for this generation yet.
-        let Some(newest) = self.newest.clone() else { return Ok(Requeue::Busy) };
+        let Some(revisions) = self.revisions.clone() else { return Ok(Requeue::Busy) };
 
         // It is put back only on success, because a write that failed leaves the stored state unknown.
         let mut stored = match self.rollout_state.take() {
             Some(stored) => stored,
-            None => self.load_rollout_state(&newest).await?,
+            None => self.load_rollout_state(&revisions.newest).await?,
         };
-        let result = self.advance_rollout(&policy, &newest, &mut stored).await;
+        let result = self.advance_rollout(&policy, &revisions, &mut stored).await;
         match result {
             Ok(_) => self.rollout_state = Some(stored),
             Err(_) => self.last_good_state = stored.exists().then_some(stored.state),
@@ -70,26 +77,32 @@ impl Worker {
     async fn advance_rollout(
         &mut self,
         policy: &Policy,
-        newest: &TargetRevision,
+        revisions: &Revisions,
         stored: &mut StoredRolloutState,
     ) -> kube::Result<Requeue> {
         let snapshot_started = Instant::now();
         self.setbacks.retain(|pod| self.context.cache.pod(pod).is_some());
-        let mut nodes = self.snapshot_nodes(stored.state.in_flight.keys());
+        let pod_is_due = self.pinned_nodes_with_pod_due(&stored.state, revisions);
+        let mut nodes = self.snapshot_nodes(stored.state.in_flight.keys().chain(&pod_is_due));
         self.planning_time = snapshot_started.elapsed();
 
-        self.warn_of_unplanned_upgrades(&nodes, &stored.state).await;
-        self.update_in_flight_upgrades(&mut nodes, newest, stored).await?;
+        self.notice_new_pods(&mut nodes, &stored.state).await;
+        self.update_in_flight_upgrades(&mut nodes, &pod_is_due, &revisions.newest, stored).await?;
+        if !self.maintain_pins(policy, &nodes, revisions, stored).await? {
+            return Ok(Requeue::Immediately);
+        }
 
         let rollout_state = stored.state.clone();
+        let unusable_revisions = self.pin_checks.unusable.clone();
         let terminating_pods = nodes.iter().flat_map(|node| &node.pod).filter(|pod| pod.terminating).count();
         let plan_started = Instant::now();
-        let plan = self.plan(policy, newest, &rollout_state, &mut nodes);
+        let plan = self.plan(policy, revisions, &unusable_revisions, &rollout_state, &mut nodes);
+        self.history.clone_from(&plan.history);
         self.planning_time += plan_started.elapsed();
 
         self.gauges.set(&plan, terminating_pods);
         self.stop_unneeded_approval_pollers(&plan);
-        let result = self.apply(&plan, policy, newest, stored).await;
+        let result = self.apply(&plan, policy, revisions, stored).await;
 
         // A slot that stayed reserved would look like a running pull, and delay the real one.
         for action in plan.actions.iter().filter(|action| action.step == Step::StartPull) {
@@ -102,6 +115,7 @@ impl Worker {
     async fn update_in_flight_upgrades(
         &mut self,
         nodes: &mut Vec<NodeSnapshot>,
+        pod_is_due: &[NodeName],
         newest: &TargetRevision,
         stored: &mut StoredRolloutState,
     ) -> kube::Result<()> {
@@ -116,7 +130,8 @@ impl Worker {
 
         protocol::complete_upgrades(self, &rollout, stored).await?;
         self.last_completion_check = Some(Instant::now());
-        nodes.retain(|node| node.pod.is_some() || stored.state.in_flight.contains_key(&node.name));
+        let expects_pod = |name: &NodeName| stored.state.in_flight.contains_key(name) || pod_is_due.contains(name);
+        nodes.retain(|node| node.pod.is_some() || expects_pod(&node.name));
         Ok(())
     }
 
@@ -131,14 +146,15 @@ impl Worker {
         &mut self,
         plan: &Plan<'_>,
         policy: &Policy,
-        newest: &TargetRevision,
+        revisions: &Revisions,
         stored: &mut StoredRolloutState,
     ) -> kube::Result<Requeue> {
         let report = Report::new(&self.daemon_set, &plan.progress);
         // While reconciles fail, the condition keeps saying so.
         let should_report = !self.is_stalled() && self.is_report_due(&report);
         let pod_changes: Vec<_> = plan.actions.iter().filter(|action| changes_anything(action)).collect();
-        if !should_report && pod_changes.is_empty() && plan.waves == stored.state.waves {
+        let history_changes = plan.history != stored.state.history;
+        if !should_report && pod_changes.is_empty() && plan.waves == stored.state.waves && !history_changes {
             return Ok(requeue_for(plan, &stored.state));
         }
 
@@ -148,37 +164,46 @@ impl Worker {
             return Ok(Requeue::Immediately);
         }
 
-        let with_waves = RolloutState { waves: plan.waves.clone(), ..stored.state.clone() };
-        protocol::save_rollout_state(self, stored, with_waves).await?;
+        let newest = &revisions.newest.revision;
+        let earlier_history = stored.state.history.clone();
+        let next = RolloutState { waves: plan.waves.clone(), history: plan.history.clone(), ..stored.state.clone() };
+        protocol::save_rollout_state(self, stored, next).await?;
+        if let (None, Some(failure)) = (earlier_history.failure(newest), plan.history.failure(newest)) {
+            let message = format!("revision {newest} has failed: {}", failure.cause);
+            self.record_daemon_set_event(Severity::Warning, "RevisionFailed", &message).await;
+        }
+        if history_changes && policy.is_pinned {
+            self.match_templates_to(&plan.history).await?;
+        }
 
-        self.update_pods(&pod_changes, newest).await;
+        self.update_pods(&pod_changes).await;
         if should_report {
             self.report(&report).await;
         }
 
         // The response to that write may have shown a newer DaemonSet.
-        let same_generation = self.daemon_set.metadata.generation == newest.generation;
+        let same_generation = self.daemon_set.metadata.generation == revisions.generation;
         if same_generation && Policy::of(&self.daemon_set) == *policy {
-            protocol::replace_pods(self, &plan.actions, newest, stored).await?;
+            protocol::replace_pods(self, &plan.actions, &revisions.newest, stored).await?;
         }
 
         Ok(if pod_changes.is_empty() { requeue_for(plan, &stored.state) } else { Requeue::Busy })
     }
 
     /// Carries out every action but the replacements.
-    async fn update_pods(&self, actions: &[&PodAction<'_>], newest: &TargetRevision) {
+    async fn update_pods(&self, actions: &[&PodAction<'_>]) {
         let updates: Vec<_> = actions
             .iter()
             .filter(|action| !matches!(action.step, Step::Replace { .. }))
             .take(MAX_POD_WRITES_PER_RECONCILE)
-            .map(|action| self.update_pod(action, newest))
+            .map(|action| self.update_pod(action))
             .collect();
         stream::iter(updates).buffer_unordered(MAX_CONCURRENT_CALLS).count().await;
     }
 
-    async fn update_pod(&self, action: &PodAction<'_>, newest: &TargetRevision) {
+    async fn update_pod(&self, action: &PodAction<'_>) {
         let pod = action.pod;
-        if action.step == Step::StartPull && !self.start_pull(action, newest).await {
+        if action.step == Step::StartPull && !self.start_pull(action).await {
             return;
         }
 
@@ -198,15 +223,16 @@ impl Worker {
             }
             (Step::Probe(Call::Delete), _) => self.probe_deletion(pod).await,
             (Step::Probe(Call::Trial), _) => {
-                self.can_recreate(pod).await;
+                self.can_recreate(pod, action.target).await;
             }
             _ => {}
         }
     }
 
     /// Returns whether the pull pod exists now.
-    async fn start_pull(&self, action: &PodAction<'_>, newest: &TargetRevision) -> bool {
-        let result = create_pull_pod(&self.context.client, newest, action.pod, action.node.node.as_deref()).await;
+    async fn start_pull(&self, action: &PodAction<'_>) -> bool {
+        let result =
+            create_pull_pod(&self.context.client, action.target, action.pod, action.node.node.as_deref()).await;
         let has_started = result.is_ok();
         if has_started {
             self.context.pulls.confirm(action.pod);
@@ -219,9 +245,12 @@ impl Worker {
     async fn clean_up(&mut self) -> kube::Result<()> {
         self.rollout_state = None;
         self.last_good_state = None;
-        self.newest = None;
+        self.revisions = None;
+        self.templates = Templates::default();
+        self.history = History::default();
+        self.pin_checks = PinChecks::default();
         self.approval_pollers.clear();
-        self.last_seen_revisions.clear();
+        self.last_seen_pods.clear();
         self.gauges.clear();
 
         let mut pods = self.context.cache.pods_owned_by(&self.namespace, &self.uid);
@@ -239,6 +268,7 @@ impl Worker {
             }
             result = result.and(self.write_pod_state(&pod, &PodUpgradeState::default()).await.map(drop));
         }
+        store::delete_all(client, &self.uid).await?;
         StoredRolloutState::delete(client, &self.uid).await?;
         result?;
 
@@ -266,5 +296,5 @@ fn requeue_for(plan: &Plan, rollout_state: &RolloutState) -> Requeue {
     }
 
     let is_unfinished = |action: &PodAction| action.state.target.is_some() || action.obstacle().is_some();
-    if plan.actions.iter().any(is_unfinished) { Requeue::Waiting } else { Requeue::Idle }
+    if !plan.pods_are_settled || plan.actions.iter().any(is_unfinished) { Requeue::Waiting } else { Requeue::Idle }
 }

@@ -33,6 +33,8 @@ impl Worker {
         let mut state = rollout.rebuild();
         if let Some(last_good) = self.last_good_state.clone() {
             state.waves = last_good.waves;
+            state.history = last_good.history;
+            state.pins = last_good.pins;
             for (node, upgrade) in last_good.in_flight {
                 state.in_flight.entry(node).or_insert(upgrade);
             }

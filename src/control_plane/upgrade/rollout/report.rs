@@ -12,7 +12,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::setbacks::Failure;
-use crate::control_plane::upgrade::plan::{Outcome, Progress, UNVERIFIED};
+use crate::control_plane::upgrade::plan::{HAS_FAILED, Outcome, Progress, UNUSABLE, UNVERIFIED};
 use crate::k8s::events::{self, Severity};
 use crate::k8s::{PodInfo, Revision, patch_params};
 use crate::keys::daemon_set::ROLLED_OUT;
@@ -50,8 +50,13 @@ impl Report {
     }
 
     /// The first clause of the message, such as `1 of 3 nodes run revision 5d8f, 1 offline`.
-    fn summary(&self) -> &str {
+    pub fn summary(&self) -> &str {
         self.message.split(';').next().unwrap_or_default()
+    }
+
+    /// The clauses that say why the rollout as a whole has stopped or waits.
+    pub fn explanation(&self) -> impl Iterator<Item = &str> {
+        self.message.split("; ").skip(usize::from(!self.is_stalled())).filter(|clause| !clause.starts_with("pod "))
     }
 
     /// The DaemonSet's newest revision.
@@ -62,6 +67,17 @@ impl Report {
 
     pub fn has_upgrades_in_flight(&self) -> bool {
         self.summary().contains(UNVERIFIED)
+    }
+
+    /// Whether the newest revision has failed.
+    pub fn revision_has_failed(&self) -> bool {
+        self.revision()
+            .is_some_and(|revision| self.message.contains(&format!("; halted: revision {revision}{HAS_FAILED}")))
+    }
+
+    /// The clauses about pinned revisions of which no new pod could start.
+    pub fn unusable_revisions(&self) -> impl Iterator<Item = &str> {
+        self.message.split("; ").filter(|clause| clause.starts_with(UNUSABLE))
     }
 
     /// The name of each pod that the message names as held back, with the cause.
@@ -100,9 +116,7 @@ pub async fn publish_report(
         None => json!({"type": ROLLED_OUT, "$patch": "delete"}),
     };
 
-    let patch = json!({"metadata": {"uid": daemon_set.metadata.uid}, "status": {"conditions": [condition]}});
-    let api = Api::<DaemonSet>::namespaced(client.clone(), &daemon_set.namespace().unwrap_or_default());
-    let written = api.patch_status(&daemon_set.name_any(), &patch_params(), &Patch::Strategic(patch)).await?;
+    let written = patch_condition(client, daemon_set, condition).await?;
 
     if let Some((previous, report)) = previous.zip(report)
         && let Some((severity, reason)) = transition_event(&previous, report)
@@ -110,6 +124,17 @@ pub async fn publish_report(
         events::record(client, daemon_set.object_ref(&()), severity, reason, &report.message).await;
     }
     Ok(written)
+}
+
+/// Changes the DaemonSet in a way that means nothing, which makes Kubernetes' controller look at it again.
+pub async fn touch_condition(client: &Client, daemon_set: &DaemonSet) -> kube::Result<DaemonSet> {
+    patch_condition(client, daemon_set, json!({"type": ROLLED_OUT, "lastTransitionTime": Time(Timestamp::now())})).await
+}
+
+async fn patch_condition(client: &Client, daemon_set: &DaemonSet, condition: Value) -> kube::Result<DaemonSet> {
+    let patch = json!({"metadata": {"uid": daemon_set.metadata.uid}, "status": {"conditions": [condition]}});
+    let api = Api::<DaemonSet>::namespaced(client.clone(), &daemon_set.namespace().unwrap_or_default());
+    api.patch_status(&daemon_set.name_any(), &patch_params(), &Patch::Strategic(patch)).await
 }
 
 fn render_condition(daemon_set: &DaemonSet, previous: Option<&Report>, report: &Report) -> Value {
@@ -151,7 +176,9 @@ pub async fn warn_of_state_change(
         && current.request_newly_expired(previous)
     {
         let (by, revision) = (&request.by, &request.revision);
-        let message = format!("the request by {by} expired: revision {revision} is no longer the newest");
+        let is_still_target = current.target.as_ref().is_some_and(|target| target.revision == *revision);
+        let cause = if is_still_target { "has failed" } else { "is no longer the newest" };
+        let message = format!("the request by {by} expired: revision {revision} {cause}");
         events::record(client, pod.reference(), Severity::Warning, "UpgradeLapsed", &message).await;
     } else if let Some(message) = pull_failure(current)
         && pull_failure(previous).is_none()

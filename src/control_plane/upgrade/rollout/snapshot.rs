@@ -1,6 +1,6 @@
 //! Gathers the planner's input for one DaemonSet, from the informer cache and the session registry.
 //!
-//! Comparing one snapshot with the next also reveals the upgrades that the controller did not plan.
+//! Comparing one snapshot with the next also reveals the pods that something else has replaced.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,12 +10,15 @@ use kube::ResourceExt;
 
 use super::worker::Worker;
 use crate::control_plane::upgrade::plan::{self, NodeSnapshot, Plan, PlanInput, PullStatus, Step};
+use crate::control_plane::upgrade::protocol::Cluster;
+use crate::control_plane::upgrade::revisions::Revisions;
 use crate::control_plane::upgrade::rollout_state::RolloutState;
 use crate::k8s::events::Severity;
-use crate::k8s::{NodeName, PodInfo};
+use crate::k8s::{NodeName, PodInfo, Revision};
 use crate::keys;
+use crate::upgrade_api::Suspension;
 use crate::upgrade_api::policy::Policy;
-use crate::upgrade_api::{Suspension, TargetRevision};
+use crate::upgrade_api::state::{PodUpgradeState, UpgradeRequest};
 
 impl Worker {
     /// Every node that has a pod or is among `others`, in order of name. [`Self::plan`] adds their pulls.
@@ -62,7 +65,8 @@ impl Worker {
     pub(super) fn plan<'a>(
         &self,
         policy: &'a Policy,
-        newest: &'a TargetRevision,
+        revisions: &'a Revisions,
+        unusable_revisions: &'a BTreeMap<Revision, String>,
         rollout_state: &'a RolloutState,
         nodes: &'a mut [NodeSnapshot],
     ) -> Plan<'a> {
@@ -77,7 +81,8 @@ impl Worker {
 
         let plan = plan::plan(&PlanInput {
             policy,
-            newest,
+            revisions,
+            unusable_revisions,
             min_ready: self.min_ready(),
             is_agent: self.namespace == keys::NAMESPACE && self.daemon_set.name_any() == keys::object::AGENT,
             rollout_state,
@@ -92,28 +97,47 @@ impl Worker {
         plan
     }
 
-    /// Records an Event for each node whose pod has changed to a revision that the controller did not plan.
-    ///
-    /// That can happen because a DaemonSet always creates pods of its newest revision, whoever deleted the old one.
-    pub(super) async fn warn_of_unplanned_upgrades(&mut self, nodes: &[NodeSnapshot], rollout_state: &RolloutState) {
-        self.last_seen_revisions.retain(|node, _| self.context.cache.node(node).is_some());
+    /// Deals with each node whose pod is another than in the last snapshot.
+    pub(super) async fn notice_new_pods(&mut self, nodes: &mut [NodeSnapshot], rollout_state: &RolloutState) {
+        self.last_seen_pods.retain(|node, _| self.context.cache.node(node).is_some());
 
         for node in nodes {
-            let Some(pod) = &node.pod else { continue };
-            let (name, current) = (&node.name, &pod.revision);
-            let previous = self.last_seen_revisions.insert(name.clone(), current.clone());
-            let Some(previous) = previous.filter(|previous| previous != current) else { continue };
-
-            let cause = match rollout_state.in_flight.get(name) {
-                Some(upgrade) if upgrade.revision == *current => continue,
-                Some(upgrade) => {
-                    format!("the DaemonSet changed before the upgrade to {} had finished", upgrade.revision)
+            let Some(pod) = &mut node.pod else { continue };
+            match self.last_seen_pods.get(&node.name).filter(|previous| previous.uid != pod.uid) {
+                Some(previous) if previous.revision == pod.revision => {
+                    match self.pass_on_request(previous, pod).await {
+                        Ok(written) => *pod = written,
+                        // The next reconcile tries again.
+                        Err(_) => continue,
+                    }
                 }
-                None => "something other than Holdfast deleted the old pod".into(),
-            };
-            let message =
-                format!("node {name} had an unplanned upgrade from revision {previous} to {current}: {cause}");
-            self.record_daemon_set_event(Severity::Warning, "UnplannedUpgrade", &message).await;
+                Some(previous) => self.warn_if_unplanned(previous, pod, rollout_state).await,
+                None => {}
+            }
+            self.last_seen_pods.insert(node.name.clone(), pod.clone());
         }
+    }
+
+    /// A request is stored on the pod, but is meant for the node. A pinned pod is re-created without fulfilling it, as
+    /// after a shutdown of the node.
+    async fn pass_on_request(&self, previous: &PodInfo, pod: &Arc<PodInfo>) -> kube::Result<Arc<PodInfo>> {
+        let mut state = PodUpgradeState::from_pod(pod);
+        if state.request.is_none() {
+            let pending = PodUpgradeState::from_pod(previous).pending_request().cloned();
+            state.request = pending.map(|request| UpgradeRequest { uid: pod.uid.clone(), ..request });
+        }
+        self.write_pod_state(pod, &state).await
+    }
+
+    /// Unless it is pinned, a DaemonSet creates pods of its newest revision, whoever deleted the old one.
+    async fn warn_if_unplanned(&self, previous: &PodInfo, pod: &PodInfo, rollout_state: &RolloutState) {
+        let (name, previous, current) = (&pod.node, &previous.revision, &pod.revision);
+        let cause = match rollout_state.in_flight.get(name) {
+            Some(upgrade) if upgrade.revision == *current => return,
+            Some(upgrade) => format!("the DaemonSet changed before the upgrade to {} had finished", upgrade.revision),
+            None => "something other than Holdfast deleted the old pod".into(),
+        };
+        let message = format!("node {name} had an unplanned upgrade from revision {previous} to {current}: {cause}");
+        self.record_daemon_set_event(Severity::Warning, "UnplannedUpgrade", &message).await;
     }
 }

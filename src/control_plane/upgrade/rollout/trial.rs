@@ -3,6 +3,8 @@
 //! A running pod proves little, because its namespace and the template may both have changed since it was admitted. So
 //! the controller creates the new pod as a dry run, which passes through all of kube-apiserver's admission: Pod
 //! Security, LimitRanges, quotas, policies and webhooks. It then checks that the node has room for the result.
+//!
+//! For an earlier revision the dry run also passes through Holdfast's own pod webhook, and so shows that it works.
 
 use std::collections::HashMap;
 
@@ -12,49 +14,88 @@ use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
+use super::references;
 use super::setbacks::Failure;
+use crate::control_plane::upgrade::revisions::Revisions;
+use crate::control_plane::upgrade::rollout_state::History;
 use crate::control_plane::upgrade::{capacity, placement};
 use crate::k8s::{NodeInfo, NodeName, PodInfo, Uid};
 use crate::keys;
 use crate::upgrade_api::TargetRevision;
 
-/// The policy `holdfast-server-pods` lets the servers make a dry run of any pod that has this annotation.
-const TRIAL_ANNOTATION: &str = "holdfast.dev/trial";
+/// Tries the pods of one DaemonSet.
+pub struct Trial<'a> {
+    pub client: &'a Client,
+    pub daemon_set: &'a DaemonSet,
+    pub revisions: &'a Revisions,
+    pub history: &'a History,
+}
 
-/// Fails if the pod that `daemon_set` would create in place of `old` could not start.
-pub async fn check(
-    client: &Client,
-    daemon_set: &DaemonSet,
-    newest: &TargetRevision,
-    old: &PodInfo,
-) -> Result<(), Failure> {
-    let pods = Api::<Pod>::namespaced(client.clone(), &old.namespace);
-    let manifest = new_pod(daemon_set, newest, &old.node);
-    let dry_run = PostParams { dry_run: true, ..Default::default() };
+impl Trial<'_> {
+    /// Fails if a pod of `target` could not start in place of `old`.
+    pub async fn check_replacement(&self, target: &TargetRevision, old: &PodInfo) -> Result<(), Failure> {
+        let spec = self.check_creation(target, &old.node, Some(old)).await?;
 
-    let spec = match pods.create(&dry_run, &manifest).await {
-        Ok(admitted) => admitted.spec.unwrap_or_default(),
-        Err(error) => {
-            let failure = Failure::from(&error);
-            if !failure.is_permanent {
-                return Err(failure);
-            }
-            // The quota is the last step of admission, so such a pod has passed all others.
-            let old_spec = pods.get(&old.name).await.map_err(|error| Failure::from(&error))?.spec.unwrap_or_default();
-            if !capacity::fits_quota_without(&failure.cause, &old_spec) {
-                return Err(failure);
-            }
-            manifest.spec.unwrap_or_default()
+        // Admission can add a node selector, for the namespace or the RuntimeClass.
+        let has_own_selector = spec.node_selector == self.revisions.newest.spec.node_selector;
+        if has_own_selector && capacity::requests(&spec).is_empty() {
+            return Ok(());
         }
-    };
-
-    // Admission can add a node selector, for the namespace or the RuntimeClass.
-    let needs_node = spec.node_selector != newest.spec.node_selector || !capacity::requests(&spec).is_empty();
-    if !needs_node {
-        return Ok(());
+        let usage = NodeUsage::read(self.client, &old.node).await.map_err(|error| Failure::from(&error))?;
+        usage.check_replacement(&old.uid, &spec).map_err(Failure::permanent)
     }
-    let usage = NodeUsage::read(client, &old.node).await.map_err(|error| Failure::from(&error))?;
-    usage.check_replacement(&old.uid, &spec).map_err(Failure::permanent)
+
+    /// Fails if a pod of `target` would not be admitted once `old` is gone, or would lack a ConfigMap or a Secret.
+    /// Otherwise returns its spec.
+    pub async fn check_creation(
+        &self,
+        target: &TargetRevision,
+        node: &NodeName,
+        old: Option<&PodInfo>,
+    ) -> Result<PodSpec, Failure> {
+        let namespace = self.daemon_set.namespace().unwrap_or_default();
+        let spec = self.admit(&namespace, target, node, old).await?;
+        // A new revision's objects may be applied just after it, or be created for its first pod.
+        if self.revisions.is_old(target, self.history) {
+            references::check(self.client, &namespace, &target.spec).await?;
+        }
+        Ok(spec)
+    }
+
+    async fn admit(
+        &self,
+        namespace: &str,
+        target: &TargetRevision,
+        node: &NodeName,
+        old: Option<&PodInfo>,
+    ) -> Result<PodSpec, Failure> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let newest = &self.revisions.newest;
+        let mut manifest = new_pod(self.daemon_set, newest, node);
+        // The policy `holdfast-server-pods` lets the servers make a dry run of any pod that has this annotation.
+        manifest.annotations_mut().insert(keys::pod::TRIAL.into(), target.revision.to_string());
+
+        let failure = match pods.create(&PostParams { dry_run: true, ..Default::default() }, &manifest).await {
+            Ok(admitted) if PodInfo::from(&admitted).revision == target.revision => {
+                return Ok(admitted.spec.unwrap_or_default());
+            }
+            Ok(_) => {
+                let webhook = keys::object::PIN_WEBHOOK;
+                let cause = format!("kube-apiserver does not call the webhook {webhook}; run holdfast doctor");
+                return Err(Failure::permanent(cause));
+            }
+            Err(error) => Failure::from(&error),
+        };
+        let Some(old) = old.filter(|_| failure.is_permanent) else { return Err(failure) };
+
+        // The quota is the last step of admission, so such a pod has passed all others.
+        let old_spec = pods.get(&old.name).await.map_err(|error| Failure::from(&error))?.spec.unwrap_or_default();
+        if !capacity::fits_quota_without(&failure.cause, &old_spec) {
+            return Err(failure);
+        }
+        let PodSpec { affinity, node_selector, tolerations, .. } = manifest.spec.unwrap_or_default();
+        Ok(PodSpec { affinity, node_selector, tolerations, ..target.spec.clone() })
+    }
 }
 
 /// The pod as Kubernetes' DaemonSet controller would create it.
@@ -70,7 +111,6 @@ fn new_pod(daemon_set: &DaemonSet, newest: &TargetRevision, node: &NodeName) -> 
     pod.metadata.generate_name = Some(format!("{}-", daemon_set.name_any()));
     pod.owner_references_mut().extend(daemon_set.controller_owner_ref(&()));
     pod.labels_mut().insert(keys::pod::REVISION.into(), newest.revision.to_string());
-    pod.annotations_mut().insert(TRIAL_ANNOTATION.into(), "true".into());
     pod
 }
 

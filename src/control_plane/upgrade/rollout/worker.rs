@@ -17,13 +17,14 @@ use tracing::{Instrument, debug, info_span, warn};
 use super::Context;
 use super::approval::ApprovalPoller;
 use super::metrics::RolloutGauges;
+use super::pinned::PinChecks;
 use super::report::{Report, publish_report, read_report};
 use super::setbacks::{Setbacks, Streak};
-use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
+use crate::control_plane::upgrade::revisions::{Revisions, Templates};
+use crate::control_plane::upgrade::rollout_state::{History, RolloutState, StoredRolloutState};
 use crate::k8s::events::{self, Severity};
-use crate::k8s::{Backoff, NodeName, ResourceVersion, Revision, Uid, is_lost_race};
+use crate::k8s::{Backoff, NodeName, PodInfo, ResourceVersion, Uid, is_lost_race};
 use crate::timer::{Timer, TimerName};
-use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 
 pub const BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,7 +44,7 @@ pub enum Requeue {
     Immediately,
     /// Upgrades are in flight, or about to start.
     Busy,
-    /// There are outdated pods, but none can be upgraded now.
+    /// There are outdated pods, but none can be upgraded now. Or a pod is starting or failing.
     Waiting,
     /// There is nothing to upgrade.
     Idle,
@@ -67,8 +68,13 @@ pub struct Worker {
     pub(super) namespace: String,
     /// The latest version that the informer cache or an API call has shown.
     pub(super) daemon_set: Arc<DaemonSet>,
-    /// The DaemonSet's newest revision. It is read again for each generation.
-    pub(super) newest: Option<Arc<TargetRevision>>,
+    /// They are read again for each generation.
+    pub(super) revisions: Option<Arc<Revisions>>,
+    /// Empty unless the DaemonSet is pinned.
+    pub(super) templates: Templates,
+    /// That of the latest plan.
+    pub(super) history: History,
+    pub(super) pin_checks: PinChecks,
     /// It is read again after a reconcile has failed.
     pub(super) rollout_state: Option<StoredRolloutState>,
     /// What the rollout state's ConfigMap held when a reconcile failed, in case the cause is damage to it.
@@ -80,8 +86,8 @@ pub struct Worker {
     failed_reports: Option<Streak>,
     /// One for each pod, by UID, whose node has denied the upgrade.
     pub(super) approval_pollers: HashMap<Uid, ApprovalPoller>,
-    /// The revision of each node's pod when it was last seen.
-    pub(super) last_seen_revisions: HashMap<NodeName, Revision>,
+    /// Each node's pod as it was last seen.
+    pub(super) last_seen_pods: HashMap<NodeName, Arc<PodInfo>>,
     /// Triggers a reconcile.
     pub(super) trigger: Arc<Notify>,
     pub(super) gauges: RolloutGauges,
@@ -96,14 +102,17 @@ impl Worker {
             context,
             uid: Uid::of(&daemon_set.metadata),
             namespace: daemon_set.namespace().unwrap_or_default(),
-            newest: None,
+            revisions: None,
+            templates: Templates::default(),
+            history: History::default(),
+            pin_checks: PinChecks::default(),
             rollout_state: None,
             last_good_state: None,
             setbacks: Setbacks::default(),
             failed_reconciles: None,
             failed_reports: None,
             approval_pollers: HashMap::new(),
-            last_seen_revisions: HashMap::new(),
+            last_seen_pods: HashMap::new(),
             trigger: Arc::default(),
             gauges: RolloutGauges::new(&daemon_set),
             last_completion_check: None,

@@ -1,4 +1,4 @@
-//! Handles a request to upgrade, suspend or resume a pod, or to pull its next images.
+//! Handles a request to upgrade, roll back, suspend or resume a pod, or to pull its next images.
 //!
 //! The request is written to the outbox first. If the agent is connected and a server replies in time, the caller gets
 //! that reply. Otherwise the caller gets the status that the pod will have once the request has been delivered.
@@ -15,10 +15,11 @@ use crate::edge::agent::outbox::Entry;
 use crate::edge::agent::{Agent, pod_view};
 use crate::k8s::StatusError;
 use crate::parse;
-use crate::upgrade_api::{LATEST, Phase, PodUpgrade, PodUpgradeSpec, UpgradeCommand, Verb};
+use crate::upgrade_api::{LATEST, Phase, PodUpgrade, PodUpgradeSpec, Suspension, UpgradeCommand, Verb};
 use crate::web::read_body;
 
-pub const ROUTE: &str = "/openyurt.io/v1/namespaces/{namespace}/pods/{name}/{verb:upgrade|suspend|resume|imagepull}";
+pub const ROUTE: &str =
+    "/openyurt.io/v1/namespaces/{namespace}/pods/{name}/{verb:upgrade|rollback|suspend|resume|imagepull}";
 
 /// A connection that has just failed still looks open. After this long, the caller is told that the request is queued.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -38,13 +39,16 @@ pub async fn handle(
 
     let (namespace, name, verb) = path.into_inner();
     let body = read_body(&request, payload, MAX_BODY_SIZE).await?;
-    let revision = requested_revision(request.query_string(), &body)?;
+    let spec = parse_spec(&body)?;
+    let revision = requested_revision(request.query_string(), &spec)?;
+    let reason = query_parameter(request.query_string(), "reason").unwrap_or(spec.reason);
+    let reason = Suspension::parse_reason(&reason).map_err(|message| StatusError::new(422, message))?;
 
     let Some(pod) = list.find(&namespace, &name) else {
         return Err(StatusError::new(404, format!("this node has no pod {name:.253} in namespace {namespace:.63}")));
     };
     let uid = pod["metadata"]["uid"].as_str().map(Into::into);
-    let command = UpgradeCommand { verb: parse_verb(&verb), namespace, name, uid, revision, deferred: false };
+    let command = UpgradeCommand { verb: parse_verb(&verb), namespace, name, uid, revision, reason, deferred: false };
     submit(&agent, pod, command).await.map(Json)
 }
 
@@ -53,23 +57,28 @@ async fn submit(agent: &Agent, pod: &Value, command: UpgradeCommand) -> Result<P
     let verb = command.verb;
     let (namespace, name) = (command.namespace.clone(), command.name.clone());
     let before = local_status(agent, pod, &name)?;
-    // A request may be delivered much later, and must not then install a revision that its caller has never seen.
-    let pinned_revision = command.revision.as_ref().unwrap_or(&before.status.target_revision).clone();
+    // An upgrade may be delivered much later, and must not then install a revision that its caller has never seen.
+    let seen_revision = (verb != Verb::Rollback).then(|| before.status.target_revision.clone());
+    let stored_revision = command.revision.clone().or(seen_revision);
 
     // While offline, the agent gives the answers that it can predict, and queues nothing for them.
-    if !agent.connection.is_connected() && matches!(verb, Verb::Upgrade | Verb::Pull) {
+    if !agent.connection.is_connected() && matches!(verb, Verb::Upgrade | Verb::Rollback | Verb::Pull) {
         let status = &before.status;
         if status.phase == Phase::Suspended {
             return Err(StatusError::new(409, format!("pod {name} is suspended; resume it first")));
         }
-        let is_up_to_date = pinned_revision == status.current_revision && pinned_revision == status.target_revision;
-        if is_up_to_date {
+        if verb == Verb::Rollback && !pod_view::is_pinned(pod) {
+            let message = format!("pod {name} cannot be rolled back, because its DaemonSet does not pin revisions");
+            return Err(StatusError::new(409, message));
+        }
+        let names_own_revision = stored_revision.as_ref() == Some(&status.current_revision);
+        if names_own_revision && status.current_revision == status.target_revision {
             return Ok(before);
         }
     }
 
-    let pinned_command = UpgradeCommand { revision: Some(pinned_revision), ..command.clone() };
-    let entry = Entry::new(pinned_command, before.status.daemon_set);
+    let stored_command = UpgradeCommand { revision: stored_revision, ..command.clone() };
+    let entry = Entry::new(stored_command, before.status.daemon_set).for_revision(before.status.current_revision);
     let reply = agent.outbox.add(entry, command).await?;
     if agent.connection.is_connected()
         && let Ok(Ok(reply)) = timeout(REPLY_TIMEOUT, reply).await
@@ -78,7 +87,7 @@ async fn submit(agent: &Agent, pod: &Value, command: UpgradeCommand) -> Result<P
     }
 
     let mut queued = local_status(agent, pod, &name)?;
-    queued.spec.requested |= verb == Verb::Upgrade;
+    queued.spec.requested |= matches!(verb, Verb::Upgrade | Verb::Rollback);
     if let Some(cause) = agent.outbox.failure_for(&namespace, &queued.status.daemon_set) {
         queued.status.message =
             format!("the request is kept on the node, because the cluster cannot record it yet: {cause}");
@@ -96,6 +105,7 @@ fn local_status(agent: &Agent, pod: &Value, name: &str) -> Result<PodUpgrade, St
 fn parse_verb(segment: &str) -> Verb {
     match segment {
         "upgrade" => Verb::Upgrade,
+        "rollback" => Verb::Rollback,
         "suspend" => Verb::Suspend,
         "resume" => Verb::Resume,
         // The route matches only one other value, `imagepull`.
@@ -104,20 +114,21 @@ fn parse_verb(segment: &str) -> Verb {
 }
 
 /// Takes the revision from `?revision=`, or else from a PodUpgrade in the body, as the aggregated API accepts it.
-fn requested_revision(query: &str, body: &[u8]) -> Result<Option<String>, StatusError> {
-    let spec = parse_spec(body)?;
+fn requested_revision(query: &str, spec: &PodUpgradeSpec) -> Result<Option<String>, StatusError> {
     if spec.force {
         let message = "an upgrade can be forced only through the cluster's API; here, remove the inhibit file";
         return Err(StatusError::new(403, message));
     }
 
-    let in_query = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "revision");
-    let given = in_query.map_or(spec.revision, |(_, value)| value.into_owned());
-    let revision = parse::normalize(&given);
+    let revision = parse::normalize(&query_parameter(query, "revision").unwrap_or(spec.revision.clone()));
     if revision.len() > MAX_REVISION_LENGTH {
         return Err(StatusError::new(422, format!("the revision must be a revision's hash or {LATEST:?}")));
     }
     Ok(Some(revision).filter(|revision| !revision.is_empty()))
+}
+
+fn query_parameter(query: &str, name: &str) -> Option<String> {
+    form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
 }
 
 fn parse_spec(body: &[u8]) -> Result<PodUpgradeSpec, StatusError> {

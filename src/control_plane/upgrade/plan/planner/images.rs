@@ -66,7 +66,7 @@ impl Planner<'_> {
 
     /// Returns what has to happen before the node has the new images, or `None` if nothing has to.
     pub(super) fn check_images(&mut self, candidate: &Candidate, target: &UpgradeTarget) -> Option<Decision> {
-        let containers = self.input.newest.containers_to_pull(candidate.pod);
+        let containers = candidate.node.goal.target.containers_to_pull(candidate.pod);
         if containers.is_empty() || self.skips_pull(candidate) || self.was_pulled_recently(target) {
             return None;
         }

@@ -2,7 +2,7 @@
 //!
 //! A pod is replaced once it has passed these checks, and the first one that it fails gives its phase and message:
 //!
-//! 1. Its node is not suspended, and either a request or the `auto` strategy wants the upgrade.
+//! 1. Its node is not suspended, and a request, the `auto` strategy or an automatic rollback wants the replacement.
 //! 2. The rollout is not paused or halted, and its node is online and has not just replaced an edge node.
 //! 3. No call about it keeps failing, and a new pod could start on its node.
 //! 4. Its wave has been reached, and its maintenance window is open.
@@ -10,7 +10,8 @@
 //! 6. The new images are on the node (see `images`).
 //! 7. The budget has room.
 //!
-//! A request skips the pause, the halt, the waves, the windows and the budget.
+//! A request skips the pause, the halt, the waves, the windows and the budget. A repair and an automatic rollback skip
+//! the waves and the windows. A repair with a revision that has worked before also skips the pause and the budget.
 //!
 //! A check that fails for a cause of the pod's own gives the pod an [`Obstacle`]. Such a pod takes no budget, and no
 //! wave waits for it.
@@ -19,11 +20,13 @@ mod images;
 
 use jiff::tz::TimeZone;
 
+use super::goal::Direction;
 use super::node::{NodeAssessment, PullStatus};
 use super::waves::ActiveWave;
 use super::{Budget, Call, PlanInput, PodAction, Step};
 use crate::control_plane::upgrade::placement::{self, Exclusion};
 use crate::control_plane::upgrade::reachability::Reachability;
+use crate::control_plane::upgrade::rollout_state::History;
 use crate::k8s::PodInfo;
 use crate::keys;
 use crate::upgrade_api::policy::Strategy;
@@ -35,6 +38,7 @@ const WAITING_FOR_BUDGET: &str = "waiting for room within max-unavailable";
 /// Hands out the budget and the pull slots. It must be given the pods in order of urgency.
 pub(super) struct Planner<'a> {
     input: &'a PlanInput<'a>,
+    history: &'a History,
     active_wave: &'a ActiveWave,
     /// Includes the replacements that this plan has decided on so far.
     budget: Budget,
@@ -51,11 +55,13 @@ struct Candidate<'a> {
     pod: &'a PodInfo,
     /// Its pending request, if any.
     request: Option<UpgradeRequest>,
-    /// A pull for the newest revision is running.
+    /// A pull for the target revision is running.
     is_pulling: bool,
     /// The pod is broken already, so replacing it costs nothing. That holds only for a proven revision, because the
     /// old pod might have recovered, and a pod of a bad revision will not.
     is_budget_exempt: bool,
+    /// The pod fails, and goes back to a revision that has worked before.
+    is_safe_repair: bool,
 }
 
 impl Candidate<'_> {
@@ -65,6 +71,10 @@ impl Candidate<'_> {
 
     fn is_pull_only(&self) -> bool {
         self.request.as_ref().is_some_and(|request| request.pull_only)
+    }
+
+    fn is_automatic_rollback(&self) -> bool {
+        self.node.goal.direction == Direction::AutomaticRollback
     }
 
     fn asks_agent(&self) -> bool {
@@ -128,6 +138,7 @@ impl Decision {
 impl<'a> Planner<'a> {
     pub fn new(
         input: &'a PlanInput<'a>,
+        history: &'a History,
         active_wave: &'a ActiveWave,
         budget: Budget,
         revision_is_proven: bool,
@@ -135,6 +146,7 @@ impl<'a> Planner<'a> {
         let room = budget.limit.saturating_sub(budget.used);
         Self {
             input,
+            history,
             active_wave,
             budget,
             pull_slots: input.pull_slots,
@@ -145,14 +157,25 @@ impl<'a> Planner<'a> {
 
     /// Decides on the pod of `node`.
     pub fn decide<'plan>(&mut self, node: &NodeAssessment<'plan>, pod: &'plan PodInfo) -> PodAction<'plan> {
-        let mut state = node.state.clone();
+        let goal = &node.goal;
+        let mut state = goal.state.clone();
         let is_pulling = state.target.as_mut().is_some_and(|target| self.observe_pull(node.snapshot, target));
-        let is_budget_exempt = node.is_broken && !node.uses_budget && self.revision_is_proven;
-        let candidate =
-            Candidate { node, pod, request: state.pending_request().cloned(), is_pulling, is_budget_exempt };
+
+        let is_restored = self.history.get(&goal.target.revision).is_some_and(|record| record.is_restored);
+        let has_worked_before = goal.direction == Direction::AutomaticRollback || is_restored;
+        let is_proven = has_worked_before || (goal.direction == Direction::Upgrade && self.revision_is_proven);
+        let candidate = Candidate {
+            node,
+            pod,
+            request: goal.request.clone(),
+            is_pulling,
+            is_budget_exempt: node.is_broken && !node.uses_budget && is_proven,
+            is_safe_repair: node.needs_repair && has_worked_before,
+        };
 
         let (state, step) = self.next_state(&candidate, state);
-        PodAction { node: node.snapshot, pod, state, step }
+        let next_pin = goal.next_pin(pod, node.is_unverified, self.input);
+        PodAction { node: node.snapshot, pod, state, step, target: goal.target, direction: goal.direction, next_pin }
     }
 
     fn next_state(&mut self, candidate: &Candidate, mut state: PodUpgradeState) -> (PodUpgradeState, Step) {
@@ -160,9 +183,10 @@ impl<'a> Planner<'a> {
             return (state.with_phase(Phase::Suspended, suspension.message()), candidate.cancel_pull());
         }
 
-        let is_wanted = candidate.request.is_some() || self.input.policy.strategy == Some(Strategy::Auto);
+        let follows_rollout = self.input.policy.strategy == Some(Strategy::Auto) && !candidate.node.is_rolled_back;
+        let is_wanted = candidate.request.is_some() || follows_rollout || candidate.is_automatic_rollback();
         let Some(target) = state.target.as_mut().filter(|_| is_wanted) else {
-            return (state.without_pending_upgrade(), candidate.cancel_pull());
+            return (self.idle_state(candidate, state), candidate.cancel_pull());
         };
 
         if let Some(decision) = self.check_preconditions(candidate) {
@@ -183,13 +207,26 @@ impl<'a> Planner<'a> {
         self.replace_within_budget(candidate).apply(state)
     }
 
+    /// The state of a pod that nothing wants to replace.
+    fn idle_state(&self, candidate: &Candidate, state: PodUpgradeState) -> PodUpgradeState {
+        let newest = &self.input.revisions.newest.revision;
+        let message = match (candidate.node.is_rolled_back, self.history.failure(newest)) {
+            _ if state.target.is_none() => return state.without_pending_upgrade(),
+            (true, Some(_)) => format!("rolled back from revision {newest}, which has failed"),
+            (true, None) => format!("rolled back from revision {newest}, until a newer one or an upgrade request"),
+            (false, Some(_)) => format!("revision {newest} is available, but has failed"),
+            (false, None) => return state.without_pending_upgrade(),
+        };
+        state.with_phase(Phase::Available, message)
+    }
+
     /// Checks 2 to 5. Returns what the pod has to wait for before any work starts, if anything.
     fn check_preconditions(&self, candidate: &Candidate) -> Option<Decision> {
         let node = candidate.node;
         let name = &node.snapshot.name;
         let is_automatic = candidate.request.is_none();
 
-        if is_automatic && let Some(reason) = self.why_rollout_is_stopped() {
+        if is_automatic && let Some(reason) = self.why_rollout_is_stopped(candidate) {
             return Some(Decision::wait(reason, candidate.cancel_pull()));
         }
 
@@ -214,7 +251,7 @@ impl<'a> Planner<'a> {
             return Some(decision);
         }
 
-        let follows_schedule = is_automatic && !node.needs_repair;
+        let follows_schedule = is_automatic && !node.needs_repair && !candidate.is_automatic_rollback();
         if follows_schedule && let Some(decision) = self.check_schedule(candidate) {
             return Some(decision);
         }
@@ -230,7 +267,7 @@ impl<'a> Planner<'a> {
         let node = candidate.node.snapshot.node.as_deref().filter(|_| !candidate.is_pull_only())?;
         let (name, step) = (&node.name, candidate.cancel_pull());
 
-        Some(match placement::exclusion(&self.input.newest.spec, node)? {
+        Some(match placement::exclusion(&self.input.revisions.newest.spec, node)? {
             Exclusion::NotSelected => Decision::wait(
                 format!("the DaemonSet no longer selects node {name}, so Kubernetes removes the pod"),
                 step,
@@ -247,13 +284,18 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Why `auto` replaces no pod at all, if that is so.
-    fn why_rollout_is_stopped(&self) -> Option<String> {
+    /// Why the pod is not replaced without a request, whatever the state of its node is.
+    fn why_rollout_is_stopped(&self, candidate: &Candidate) -> Option<String> {
         let policy = self.input.policy;
         if let Some(problem) = policy.problems.first() {
             return Some(format!("the rollout is halted: {problem}"));
         }
-        policy.paused.then(|| format!("the rollout is paused by {}", keys::daemon_set::PAUSED))
+        let target = &candidate.node.goal.target.revision;
+        if self.history.failure(target).is_some() {
+            return Some(format!("the rollout is halted: revision {target} has failed"));
+        }
+        (policy.paused && !candidate.is_safe_repair)
+            .then(|| format!("the rollout is paused by {}", keys::daemon_set::PAUSED))
     }
 
     /// Why the waves or the maintenance windows leave this node for later, if they do.
@@ -308,7 +350,8 @@ impl<'a> Planner<'a> {
             return Decision::new(Phase::Pulling, "the images are on the node", Step::DeletePull);
         }
 
-        let initiator = candidate.request.as_ref().map_or("the rollout", |request| &request.by);
+        let automatic = if candidate.is_automatic_rollback() { "the automatic rollback" } else { "the rollout" };
+        let initiator = candidate.request.as_ref().map_or(automatic, |request| &request.by);
         let step = Step::Replace { ask_agent: candidate.asks_agent(), budget_exempt };
         Decision::new(Phase::Replacing, format!("replacing the pod for {initiator}"), step)
     }

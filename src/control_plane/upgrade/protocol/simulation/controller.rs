@@ -17,13 +17,15 @@ use tokio::time::Instant;
 
 use super::world::World;
 use crate::control_plane::upgrade::plan::fixture::{self, Scenario};
-use crate::control_plane::upgrade::plan::{Call, Denial, NodeSnapshot, Step};
-use crate::control_plane::upgrade::protocol::{Cluster, complete_upgrades, replace_pods};
+use crate::control_plane::upgrade::plan::{Call, Denial, Direction, NodeSnapshot, Step};
+use crate::control_plane::upgrade::protocol::{
+    Cluster, Pinning, complete_upgrades, replace_pods, save_rollout_state, update_pins,
+};
 use crate::control_plane::upgrade::recovery::Rollout;
 use crate::control_plane::upgrade::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::{NodeInfo, NodeName, PodInfo, ResourceVersion, Uid};
-use crate::upgrade_api::Suspension;
 use crate::upgrade_api::state::PodUpgradeState;
+use crate::upgrade_api::{Suspension, TargetRevision};
 
 /// How long an agent's approval is valid.
 const APPROVAL_LIFETIME: Duration = Duration::from_secs(8);
@@ -117,12 +119,15 @@ impl SimulatedCluster {
     /// The real worker's reconcile, without pulls, waves and reporting.
     async fn reconcile(&mut self, stored: &mut StoredRolloutState) -> kube::Result<()> {
         let mut view = self.read_caches();
-        self.planned_generation = view.newest.generation;
+        self.planned_generation = view.revisions.generation;
         self.last_recording.set(None);
 
-        let rollout =
-            Rollout { nodes: &view.nodes, newest: &view.newest.revision, min_ready: view.min_ready, now: self.now() };
+        let rollout = Rollout { nodes: &view.nodes, newest: view.newest(), min_ready: view.min_ready, now: self.now() };
         complete_upgrades(self, &rollout, stored).await?;
+        let pinning = Pinning { nodes: &view.nodes, revisions: &view.revisions, is_known_node: &|_| true };
+        if !update_pins(self, view.policy.is_pinned.then_some(pinning), stored).await? {
+            return Ok(());
+        }
 
         view.rollout_state = stored.state.clone();
         view.now = self.now();
@@ -131,9 +136,12 @@ impl SimulatedCluster {
             return Ok(());
         }
 
+        let with_history = RolloutState { history: plan.history.clone(), ..stored.state.clone() };
+        save_rollout_state(self, stored, with_history).await?;
+
         let other_actions = plan.actions.iter().filter(|action| !matches!(action.step, Step::Replace { .. }));
         join_all(other_actions.map(|action| self.write_pod_state(action.pod, &action.state))).await;
-        replace_pods(self, &plan.actions, &view.newest, stored).await
+        replace_pods(self, &plan.actions, &view.revisions.newest, stored).await
     }
 
     fn read_caches(&self) -> Scenario {
@@ -147,8 +155,8 @@ impl SimulatedCluster {
                 snapshot.node.as_ref().zip(pod.as_ref()).and_then(|(node, pod)| Suspension::find(node, pod));
             NodeSnapshot { pod, suspension, ..snapshot.clone() }
         });
-        let newest = world.history[caches.daemon_set].newest.as_ref().clone();
-        Scenario { newest, nodes: nodes.collect(), ..world.live.clone() }
+        let revisions = world.history[caches.daemon_set].revisions.clone();
+        Scenario { revisions, nodes: nodes.collect(), ..world.live.clone() }
     }
 
     async fn read_rollout_state(&self) -> kube::Result<StoredRolloutState> {
@@ -187,7 +195,7 @@ impl SimulatedCluster {
         assert!(is_approved, "seed {seed}: the pod on {node} is deleted without a valid approval");
 
         let Some(recorded_at) = self.last_recording.get() else { return };
-        let was_superseded = world.history[recorded_at].newest.generation != self.planned_generation;
+        let was_superseded = world.history[recorded_at].revisions.generation != self.planned_generation;
         assert!(!was_superseded, "seed {seed}: the pod on {node} is deleted for a superseded revision");
 
         let was_not_ready = world.is_not_ready_since(world.index_of(node), recorded_at);
@@ -226,12 +234,12 @@ impl Cluster for SimulatedCluster {
     /// The next reconcile simply makes the call again.
     fn note_result(&self, _: &PodInfo, _: Call, _: Option<&kube::Error>) {}
 
-    async fn can_recreate(&self, _: &PodInfo) -> bool {
+    async fn can_recreate(&self, _: &PodInfo, _: &TargetRevision) -> bool {
         self.call(|_| Ok(())).await.is_ok()
     }
 
     async fn daemon_set_is_unchanged(&mut self) -> kube::Result<bool> {
-        self.call(|world| Ok(world.live.newest.generation == self.planned_generation)).await
+        self.call(|world| Ok(world.live.revisions.generation == self.planned_generation)).await
     }
 
     async fn daemon_set_selects(&self, _: &NodeName) -> kube::Result<bool> {
@@ -299,6 +307,8 @@ impl Cluster for SimulatedCluster {
         })
         .await
     }
+
+    fn note_replacement(&self, _: Direction) {}
 
     async fn record_event(&self, _: &str, _: &str) {}
 }

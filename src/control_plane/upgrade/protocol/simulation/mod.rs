@@ -13,14 +13,19 @@
 //! - No pod is deleted on a suspended node.
 //! - No pod is deleted if its revision was superseded, or its Node stopped being Ready, before the upgrade was
 //!   recorded.
-//! - Once the faults stop, the rollout finishes.
+//! - A pinned node changes its revision only as a controller has planned, even if its pod is evicted.
+//! - No node goes back and forth between revisions unasked.
+//! - Once the faults stop, a failed revision is taken back if the policy says so, and a healthy one is rolled out.
 //!
-//! `world` is the cluster, and `controller` connects the protocol to it. A failure names its seed, and a seed always
+//! A third of the schedules have no pins, a third have pins, and a third also roll back automatically.
+//!
+//! `world` is the cluster, `revision_changes` its pins and rollbacks, and `controller` connects the protocol to it. A failure names its seed, and a seed always
 //! gives the same schedule.
 //!
 //! Image pulls, waves, deleted Nodes and changes to the nodes that the DaemonSet selects are not simulated.
 
 mod controller;
+mod revision_changes;
 mod world;
 
 use std::cell::RefCell;
@@ -31,6 +36,7 @@ use jiff::SignedDuration;
 
 use self::controller::Controller;
 use self::world::{Behavior, World};
+use crate::upgrade_api::Verb;
 
 const SCHEDULES: u64 = 2000;
 const STEPS_WITH_FAULTS: usize = 250;
@@ -74,15 +80,25 @@ impl Simulation {
             8..13 => world.toggle_network(node),
             13..17 => world.toggle_suspension(node),
             17..33 => world.advance_clock(SignedDuration::from_secs(self.rng.i64(1..20))),
+            33..36 => world.evict(node),
+            36..39 => world.request(node, Verb::Rollback),
+            39..40 if world.live.policy.is_pinned => world.request(node, Verb::Upgrade),
             _ => world.run_node(node),
         }
     }
 
-    /// With a healthy revision, every node online, no faults and one leader, the rollout must finish.
+    /// With every node online, no faults and one leader, a failed revision must be taken back, and the rollout of a
+    /// healthy one must finish.
     fn recover(&mut self) {
         self.world.borrow_mut().stop_faults();
         let mut leader = Controller::start(&self.world, 0);
+        self.run_until(&mut leader, |world| !world.has_pod_to_take_back());
 
+        self.world.borrow_mut().publish_revision(Behavior::Healthy);
+        self.run_until(&mut leader, World::rollout_is_complete);
+    }
+
+    fn run_until(&mut self, leader: &mut Controller, is_done: fn(&World) -> bool) {
         for _ in 0..MAX_RECOVERY_ROUNDS {
             let mut world = self.world.borrow_mut();
             world.advance_clock(SignedDuration::from_secs(20));
@@ -91,7 +107,7 @@ impl Simulation {
                 world.run_node(node);
             }
             world.end_step();
-            if world.rollout_is_complete() {
+            if is_done(&world) {
                 return;
             }
 
@@ -106,16 +122,20 @@ impl Simulation {
 
 #[test]
 fn protocol_is_safe_and_finishes_despite_two_leaders_stale_caches_and_failed_calls() {
-    let mut used_whole_budget = 0;
+    let (mut used_whole_budget, mut rollbacks, mut pods_that_came_back) = (0, 0, 0);
     for seed in 0..SCHEDULES {
         let mut simulation = Simulation::new(seed);
         for _ in 0..STEPS_WITH_FAULTS {
             simulation.step();
         }
         simulation.recover();
-        used_whole_budget += u64::from(simulation.world.borrow().has_used_whole_budget());
+        let world = simulation.world.borrow();
+        used_whole_budget += u64::from(world.has_used_whole_budget());
+        rollbacks += world.revision_changes.rollbacks;
+        pods_that_came_back += world.revision_changes.pods_that_came_back;
     }
 
     // A schedule that stays below the budget could not show that it is exceeded.
     assert!(used_whole_budget > SCHEDULES * 9 / 10, "only {used_whole_budget} schedules used their whole budget");
+    assert!(rollbacks > 500 && pods_that_came_back > 500, "only {rollbacks} and {pods_that_came_back} times");
 }

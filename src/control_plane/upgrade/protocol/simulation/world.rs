@@ -10,12 +10,14 @@ use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::revision_changes::RevisionChanges;
 use crate::control_plane::upgrade::plan::fixture::{self, Scenario};
 use crate::control_plane::upgrade::plan::{NodeSnapshot, Outcome};
+use crate::control_plane::upgrade::revisions::Revisions;
 use crate::k8s::{NodeName, PodInfo, ResourceVersion};
-use crate::keys::daemon_set::MAX_UNAVAILABLE;
+use crate::keys::daemon_set::{MAX_UNAVAILABLE, ON_FAILURE, PROGRESS_DEADLINE};
 use crate::upgrade_api::state::PodUpgradeState;
-use crate::upgrade_api::{Phase, Suspension, TargetRevision};
+use crate::upgrade_api::{Phase, Suspension};
 
 /// What the pods of a revision do. The revision's name starts with the name of its behavior.
 #[derive(Clone, Copy, Debug)]
@@ -24,20 +26,29 @@ pub enum Behavior {
     CrashesAtStart,
     /// It becomes ready, and crashes as soon as any time passes.
     CrashesOnceReady,
+    /// It crashes once it has been ready for long enough to be verified.
+    CrashesLate,
     /// It becomes ready, and takes its node off the network.
     BreaksNetwork,
 }
 
 impl Behavior {
     /// New revisions are drawn from this list.
-    pub const MIX: [Self; 5] =
-        [Self::Healthy, Self::Healthy, Self::CrashesAtStart, Self::CrashesOnceReady, Self::BreaksNetwork];
+    pub const MIX: [Self; 6] = [
+        Self::Healthy,
+        Self::Healthy,
+        Self::CrashesAtStart,
+        Self::CrashesOnceReady,
+        Self::CrashesLate,
+        Self::BreaksNetwork,
+    ];
 
     fn name(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",
             Self::CrashesAtStart => "crashes-at-start",
             Self::CrashesOnceReady => "crashes-once-ready",
+            Self::CrashesLate => "crashes-late",
             Self::BreaksNetwork => "breaks-network",
         }
     }
@@ -49,7 +60,7 @@ impl Behavior {
 
 /// The API server's objects at the end of one step. A cache shows one of these.
 pub struct Moment {
-    pub newest: Rc<TargetRevision>,
+    pub revisions: Rc<Revisions>,
     pub nodes: Vec<NodeSnapshot>,
 }
 
@@ -60,7 +71,7 @@ struct Machine {
     unreachable_since: Option<Timestamp>,
     /// The moment at which its Node stopped being Ready, until it is Ready again.
     not_ready_since: Option<usize>,
-    /// A controller deleted its pod, and it has not had a working one for `minReadySeconds` since.
+    /// A controller deleted its working pod unasked, and it has not had a working one for `minReadySeconds` since.
     disrupted: bool,
 }
 
@@ -74,7 +85,7 @@ pub struct World {
     /// The `resourceVersion` of the rollout state's ConfigMap.
     pub rollout_state_version: u64,
     pub history: Vec<Moment>,
-    newest: Rc<TargetRevision>,
+    pub revision_changes: RevisionChanges,
     last_pod_version: u64,
     machines: Vec<Machine>,
     budget: usize,
@@ -86,14 +97,22 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let node_count = rng.usize(2..8);
         let budget = rng.usize(1..4);
-        let mut live = Scenario::new(node_count, &[(MAX_UNAVAILABLE, &budget.to_string())]);
+        let limit = budget.to_string();
+        let annotations = [(MAX_UNAVAILABLE, limit.as_str()), (PROGRESS_DEADLINE, "2m"), (ON_FAILURE, "rollback")];
+        let mut live = match seed % 3 {
+            0 => Scenario::new(node_count, &annotations[..2]),
+            1 => Scenario::pinned(node_count, &annotations[..2]),
+            _ => Scenario::pinned(node_count, &annotations),
+        };
+        // The controllers have to record them.
+        live.rollout_state.pins = None;
         live.min_ready = SignedDuration::from_secs(rng.i64(0..3) * 10);
 
         let mut world = Self {
             seed,
             rng,
             has_faults: true,
-            newest: Rc::new(live.newest.clone()),
+            revision_changes: RevisionChanges::new(seed, &live),
             live,
             rollout_state_version: 0,
             history: Vec::new(),
@@ -155,11 +174,14 @@ impl World {
         assert!(is_recorded, "seed {}: the pod on {name} was deleted without an in-flight upgrade", self.seed);
         assert!(!self.is_suspended(node), "seed {}: the pod on {name} was deleted despite a suspension", self.seed);
 
-        let phase = PodUpgradeState::from_pod(&self.pod(node).unwrap()).phase;
+        let pod = self.pod(node).unwrap();
+        let state = PodUpgradeState::from_pod(&pod);
+        let phase = state.phase;
         assert!(phase == Phase::Replacing, "seed {}: the pod on {name} was deleted in phase {phase}", self.seed);
 
+        self.revision_changes.note_deletion(&pod, &self.live);
         self.update_pod(node, |pod| pod.terminating = true);
-        self.machines[node].disrupted = true;
+        self.machines[node].disrupted |= state.pending_request().is_none() && pod.last_crash().is_none();
     }
 
     pub fn publish_revision(&mut self, behavior: Behavior) {
@@ -172,10 +194,9 @@ impl World {
     }
 
     fn set_revision(&mut self, revision: &str) {
-        let generation = self.live.newest.generation.unwrap_or_default() + 1;
-        self.live.newest.revision = revision.into();
-        self.live.newest.generation = Some(generation);
-        self.newest = Rc::new(self.live.newest.clone());
+        if self.live.newest().as_str() != revision {
+            self.live.release(revision);
+        }
     }
 
     /// Takes the node off the network, or brings it back unless its pod is the cause of the outage.
@@ -216,7 +237,11 @@ impl World {
 
     pub fn advance_clock(&mut self, duration: SignedDuration) {
         for node in 0..self.node_count() {
-            let crashes = self.pod(node).is_some_and(|pod| pod.ready && Behavior::CrashesOnceReady.applies_to(&pod));
+            let is_late = |pod: &PodInfo| self.live.now.duration_since(pod.ready_changed_at).as_secs() > 25;
+            let is_due = |pod: &PodInfo| {
+                Behavior::CrashesOnceReady.applies_to(pod) || (Behavior::CrashesLate.applies_to(pod) && is_late(pod))
+            };
+            let crashes = self.pod(node).is_some_and(|pod| pod.ready && is_due(&pod));
             if crashes && self.is_reachable(node) {
                 self.update_pod(node, fixture::crash);
             }
@@ -265,13 +290,22 @@ impl World {
 
     fn create_pod(&mut self, node: usize) {
         let now = self.live.now;
+        // The pod webhook.
+        let (state, name) = (&self.live.rollout_state, &self.live.nodes[node].name);
+        let revision = match self.live.policy.is_pinned {
+            true if state.pins.is_none() => return,
+            true => state.revision_for_new_pod(name, self.live.newest()),
+            false => self.live.newest(),
+        };
+        let template = fixture::pod(name.as_str(), revision.as_str());
+
         let snapshot = &mut self.live.nodes[node];
-        let template = fixture::pod(snapshot.name.as_str(), self.live.newest.revision.as_str());
         snapshot.pod = Some(Arc::new(PodInfo { ready: false, created: now, ready_changed_at: now, ..template }));
         self.update_pod(node, |pod| {
             pod.name = format!("pod-{}", pod.version);
             pod.uid = pod.name.as_str().into();
         });
+        self.revision_changes.note_creation(self.pod(node).unwrap(), &self.live);
     }
 
     /// Checks the budget, and adds the present state to the history.
@@ -287,7 +321,7 @@ impl World {
         assert!(disrupted <= budget, "seed {seed}, step {step}: {disrupted} nodes exceed the budget of {budget}");
         self.most_disrupted = self.most_disrupted.max(disrupted);
 
-        self.history.push(Moment { newest: self.newest.clone(), nodes: self.live.nodes.clone() });
+        self.history.push(Moment { revisions: self.live.revisions.clone(), nodes: self.live.nodes.clone() });
     }
 
     fn has_working_pod(&self, node: usize) -> bool {
@@ -296,17 +330,16 @@ impl World {
         self.is_reachable(node) && pod.ready && !pod.terminating && has_lasted
     }
 
-    /// Ends the faults and the suspensions, and publishes a healthy revision.
+    /// Ends the faults and the suspensions.
     pub fn stop_faults(&mut self) {
         self.has_faults = false;
         for snapshot in &mut self.live.nodes {
             snapshot.node_mut().suspended = None;
         }
-        self.publish_revision(Behavior::Healthy);
     }
 
     pub fn rollout_is_complete(&self) -> bool {
-        let is_upgraded = |node| self.pod(node).is_some_and(|pod| pod.revision == self.newest.revision);
+        let is_upgraded = |node| self.pod(node).is_some_and(|pod| pod.revision == *self.live.newest());
         (0..self.node_count()).all(is_upgraded) && self.live.plan().progress.outcome == Outcome::Complete
     }
 

@@ -1,22 +1,33 @@
-//! `holdfast status` shows the revision and upgrade phase of each managed pod, once or as they change.
+//! `holdfast status` shows the revision and upgrade phase of the managed pods, once or as they change.
+//!
+//! By default it prints why a rollout has stopped (`reasons`), and then the pods by phase: one row for each if they are
+//! few, and otherwise one for each group of similar pods (`groups`).
+
+mod groups;
+mod reasons;
 
 use std::collections::HashSet;
 
+use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
+use kube::api::ListParams;
 use serde_json::json;
 
 use super::kube_flags::Scope;
 use super::output::{self, Format, note, print_as, say};
-use super::selection::Selection;
+use super::selection::{self, Selection};
 use crate::keys;
-use crate::upgrade_api::PodUpgrade;
+use crate::upgrade_api::{Phase, PodUpgrade};
 
 const COLUMNS: [&str; 9] = ["NAMESPACE", "DAEMONSET", "NODE", "POD", "READY", "REVISION", "TARGET", "PHASE", "REASON"];
+
+/// More pods than this are shown as groups.
+const MAX_LISTED_PODS: usize = 20;
 
 const AFTER_HELP: &str = "\
 Phases:
   UpToDate    The pod runs the DaemonSet's newest revision
-  Available   A newer revision exists, and no upgrade has been requested
+  Available   A newer revision exists, and no upgrade has been requested, or the node was rolled back
   Waiting     The upgrade cannot start yet; REASON says why
   Pulling     The node is pulling the new images while the old pod runs
   Replacing   The old pod is being replaced
@@ -25,6 +36,7 @@ Phases:
 
 Examples:
   holdfast status --all-namespaces
+  holdfast status till -o wide
   holdfast status till --watch";
 
 #[derive(clap::Args)]
@@ -36,9 +48,16 @@ pub struct Options {
     /// Keep running, and print each change
     #[arg(short, long)]
     watch: bool,
-    /// Print a PodUpgradeList in this format instead of a table; with --watch, one for each change
+    /// List every pod, as a table or as a PodUpgradeList; with --watch, one list for each change
     #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<Output>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    Wide,
+    Json,
+    Yaml,
 }
 
 pub async fn run(options: Options, scope: Scope) -> anyhow::Result<()> {
@@ -47,12 +66,20 @@ pub async fn run(options: Options, scope: Scope) -> anyhow::Result<()> {
         None => Selection::all(&scope),
     };
     let pods = selection.list().await?;
-    if pods.is_empty() && options.output.is_none() {
+    let format = match options.output {
+        Some(Output::Json) => Some(Format::Json),
+        Some(Output::Yaml) => Some(Format::Yaml),
+        Some(Output::Wide) | None => None,
+    };
+    if pods.is_empty() && format.is_none() {
         note(&format!("No pods of a managed DaemonSet were found {}.", scope.describe()));
     }
 
     let show_namespace = scope.namespace.is_none();
-    let mut printer = Printer { format: options.output, show_namespace, last_rows: HashSet::new() };
+    let mut printer = Printer { format, show_namespace, last_rows: HashSet::new() };
+    if options.output.is_none() && !options.watch {
+        return print_summary(&scope, &options, pods, printer).await;
+    }
     printer.print_changes(&pods.iter().collect::<Vec<_>>())?;
 
     if options.watch {
@@ -62,6 +89,45 @@ pub async fn run(options: Options, scope: Scope) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+async fn print_summary(
+    scope: &Scope,
+    options: &Options,
+    mut pods: Vec<PodUpgrade>,
+    mut printer: Printer,
+) -> anyhow::Result<()> {
+    let daemon_sets = match &options.daemon_set {
+        Some(name) => vec![selection::managed_daemon_set(scope, name).await?],
+        // A user who may read only Holdfast's API still gets what the pods show.
+        None => scope.api::<DaemonSet>().list(&ListParams::default()).await.map(|list| list.items).unwrap_or_default(),
+    };
+    let reasons = reasons::lines(&daemon_sets, &pods, printer.show_namespace);
+    if !reasons.is_empty() {
+        reasons.iter().for_each(|line| say(line));
+        say("");
+    }
+
+    pods.sort_by_cached_key(|pod| (pod.namespace(), pod.status.daemon_set.clone(), urgency(pod.status.phase)));
+    if pods.len() <= MAX_LISTED_PODS {
+        return printer.print_changes(&pods.iter().collect::<Vec<_>>());
+    }
+    output::table(&groups::rows(&pods, printer.show_namespace))?.iter().for_each(|line| say(line));
+    note("To list every pod, add -o wide.");
+    Ok(())
+}
+
+/// The order in which phases are shown.
+fn urgency(phase: Phase) -> u8 {
+    match phase {
+        Phase::Failed => 0,
+        Phase::Suspended => 1,
+        Phase::Replacing => 2,
+        Phase::Pulling => 3,
+        Phase::Waiting => 4,
+        Phase::Available => 5,
+        Phase::UpToDate => 6,
+    }
 }
 
 /// Prints successive lists of pods, and leaves out what has not changed.

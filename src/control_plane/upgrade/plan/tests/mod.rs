@@ -1,12 +1,14 @@
 //! Tests of the planner. Each builds a [`Scenario`], changes it as the cluster would, and looks at the plan.
 
+mod bad_releases;
+
 use std::sync::Arc;
 
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Taint;
 
-use super::fixture::{Scenario, crash, pod, target_revision, time};
-use super::{Call, Denial, Outcome, PodAction, PullStatus, Setback, Step};
+use super::fixture::{Scenario, crash, pod, time};
+use super::{Call, Denial, Outcome, Plan, PodAction, PullStatus, Setback, Step};
 use crate::k8s::{ContainerInfo, PodInfo, ResourceVersion, StuckReason};
 use crate::keys::daemon_set::{MAX_UNAVAILABLE, PAUSED, UPGRADE_STRATEGY, WAVE_LABEL, WAVE_SOAK, WAVES, WINDOW};
 use crate::tunnel::registry::Presence;
@@ -41,14 +43,20 @@ impl Scenario {
         for node in 0..self.nodes.len() {
             self.nodes[node].pod_mut().upgrade_state = self.action(node).state.to_stored();
         }
-        self.rollout_state.waves = self.plan().waves;
+        let Plan { waves, history, .. } = self.plan();
+        (self.rollout_state.waves, self.rollout_state.history) = (waves, history);
     }
 
     /// Replaces the node's pod with one that is ready and not yet verified.
     fn upgrade(&mut self, node: usize) -> &mut PodInfo {
         let snapshot = &mut self.nodes[node];
-        self.rollout_state.start_upgrade(snapshot.pod.as_ref().unwrap(), &self.newest.revision, false, self.now);
-        let new = pod(snapshot.name.as_str(), self.newest.revision.as_str());
+        self.rollout_state.start_upgrade(
+            snapshot.pod.as_ref().unwrap(),
+            &self.revisions.newest.revision,
+            false,
+            self.now,
+        );
+        let new = pod(snapshot.name.as_str(), self.revisions.newest.revision.as_str());
         snapshot.pod = Some(Arc::new(PodInfo {
             created: self.now,
             ready_changed_at: self.now,
@@ -173,7 +181,7 @@ fn upgrade_is_verified_only_by_a_heartbeat_after_min_ready_seconds() {
 fn cached_pod_that_is_older_than_its_in_flight_upgrade_is_not_replaced() {
     let mut scenario = Scenario::new(1, &[]);
     let recorded = PodInfo { version: ResourceVersion(5), ..pod("n0", "v1") };
-    scenario.rollout_state.start_upgrade(&recorded, &scenario.newest.revision, false, scenario.now);
+    scenario.rollout_state.start_upgrade(&recorded, &scenario.revisions.newest.revision, false, scenario.now);
 
     scenario.nodes[0].pod_mut().version = ResourceVersion(4);
     assert_eq!(scenario.replaced(), NO_NODES);
@@ -189,7 +197,7 @@ fn revision_that_crashes_halts_and_the_next_repairs_those_nodes_first() {
     assert_eq!((scenario.replaced(), progress.outcome), (vec![], Outcome::Halted));
     assert!(progress.message.contains("on node n2, its pod n2-v2 has crashed"), "{}", progress.message);
     for revision in ["v3", "v1"] {
-        scenario.newest = target_revision(revision, "box");
+        scenario.release(revision);
         assert_eq!((scenario.replaced(), scenario.plan().progress.outcome), (vec![2], Outcome::Progressing));
     }
 }
@@ -219,9 +227,9 @@ fn ota_replaces_only_pods_with_a_request_for_the_newest_revision() {
     assert_eq!((scenario.replaced(), scenario.plan().progress.outcome), (vec![], Outcome::AwaitingRequests));
     scenario.request(1, false);
     assert_eq!(scenario.replaced(), [1]);
-    scenario.newest = target_revision("v3", "box");
+    scenario.release("v3");
     scenario.store();
-    scenario.newest = target_revision("v2", "box");
+    scenario.release("v2");
     assert_eq!(scenario.replaced(), NO_NODES);
 }
 
@@ -305,7 +313,7 @@ fn approval_is_waived_only_for_the_repair_of_a_broken_agent() {
 
 #[test]
 fn old_pod_runs_until_the_image_is_pulled_even_if_forced() {
-    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(1, &[]) };
+    let mut scenario = Scenario::new(1, &[]).with_new_image();
     scenario.request(0, true);
     assert_eq!(scenario.action(0).step, Step::StartPull);
     scenario.add_pull_pod(0, ContainerInfo::default());
@@ -321,7 +329,7 @@ fn old_pod_runs_until_the_image_is_pulled_even_if_forced() {
 
 #[test]
 fn failed_pull_shows_the_reason_and_is_retried_after_a_backoff() {
-    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(1, &[]) };
+    let mut scenario = Scenario::new(1, &[]).with_new_image();
     scenario.fail_pull(0);
     let PodAction { state, step, .. } = scenario.action(0);
     assert_eq!(
@@ -334,8 +342,7 @@ fn failed_pull_shows_the_reason_and_is_retried_after_a_backoff() {
 
 #[test]
 fn pulls_are_bounded_by_slots_and_run_one_batch_ahead() {
-    let mut scenario =
-        Scenario { newest: target_revision("v2", "new"), ..Scenario::new(10, &[(MAX_UNAVAILABLE, "2")]) };
+    let mut scenario = Scenario::new(10, &[(MAX_UNAVAILABLE, "2")]).with_new_image();
     assert_eq!(scenario.nodes_with_step(|step| step == Step::StartPull), [0, 1, 2, 3]);
     scenario.pull_slots = 1;
     assert_eq!(scenario.nodes_with_step(|step| step == Step::StartPull), [0]);
@@ -434,7 +441,7 @@ fn rejected_deletion_is_retried_as_a_probe_that_takes_no_budget() {
 
 #[test]
 fn failed_pulls_halt_a_rollout_only_if_they_show_that_no_node_can_pull() {
-    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(5, &[]) };
+    let mut scenario = Scenario::new(5, &[]).with_new_image();
     for (node, outcome) in [(0, Outcome::Progressing), (1, Outcome::Progressing), (2, Outcome::Halted)] {
         scenario.fail_pull(node);
         assert_eq!(scenario.outcome(), outcome);
@@ -450,7 +457,7 @@ fn failed_pulls_halt_a_rollout_only_if_they_show_that_no_node_can_pull() {
 
 #[test]
 fn pull_pod_that_cannot_be_removed_does_not_keep_its_pod_from_being_replaced() {
-    let mut scenario = Scenario { newest: target_revision("v2", "new"), ..Scenario::new(1, &[]) };
+    let mut scenario = Scenario::new(1, &[]).with_new_image();
     scenario.add_pull_pod(0, ContainerInfo { image_present: true, ..Default::default() });
     assert_eq!(scenario.action(0).step, Step::DeletePull);
     scenario.reject(0, Call::DeletePull);

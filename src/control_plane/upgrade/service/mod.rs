@@ -1,8 +1,11 @@
 //! Validates upgrade commands and records them in Kubernetes, for the rollout controller to carry out.
 //!
-//! A command requests or withdraws an upgrade, requests a pull, or suspends or resumes upgrades on a node. It comes
+//! A command requests or withdraws an upgrade or a rollback, requests a pull, or suspends or resumes upgrades on a node. It comes
 //! from the aggregated API or from an agent. The service reads from the API server and never from a cache, so every
 //! replica gives the same answer.
+
+mod events;
+pub(super) mod target;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,14 +17,18 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
 
+use self::events::{PodEvent, request_event};
+use super::plan::Call;
 use super::reachability::Reachability;
-use crate::k8s::events::{self, Severity};
+use super::revisions::Revisions;
+use super::rollout::Trial;
+use super::rollout_state::{RolloutState, StoredRolloutState};
 use crate::k8s::{NodeInfo, NodeName, PodInfo, StatusError, Uid, describe_error, is_lost_race, status_code};
 use crate::tunnel::registry::SessionRegistry;
 use crate::upgrade_api::command::{CommandContext, UpgradeCommand, Verb};
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
-use crate::upgrade_api::{Phase, PodUpgrade, Suspension, TargetRevision};
+use crate::upgrade_api::{Obstacle, Phase, PodUpgrade, Suspension, TargetRevision};
 use crate::{keys, parse};
 
 /// How long a command is retried, while others write the pod or Kubernetes has yet to record a new revision.
@@ -187,27 +194,57 @@ impl UpgradeService {
             return Err(StatusError::new(409, format!("pod {} now has the UID {}", info.name, info.uid)).into());
         }
 
-        let Some(newest) = TargetRevision::newest(&self.client, &daemon_set).await? else {
+        let Some((revisions, _)) = Revisions::read(&self.client, &daemon_set).await? else {
             let message = "Kubernetes has not yet recorded the DaemonSet's newest revision; try again";
             return Err(AttemptError::Transient(StatusError::new(503, message)));
         };
 
         let node = NodeInfo::from(Api::<Node>::all(self.client.clone()).get(info.node.as_str()).await?);
-        let suspension = self.update_suspension(command.verb, caller, &info, &node).await?;
+        let suspension = self.update_suspension(command, caller, &info, &node).await?;
         if info.terminating {
             check_verb_for_terminating_pod(command.verb, &info)?;
             return Ok(pod.into());
         }
 
+        let policy = Policy::of(&daemon_set);
+        let rollout_state = match policy.is_pinned {
+            true => StoredRolloutState::read(&self.client, &Uid::of(&daemon_set.metadata)).await?.state,
+            false => RolloutState::default(),
+        };
+        if command.verb == Verb::Rollback && policy.is_pinned && rollout_state.pins.is_none() {
+            let message = "Holdfast has not yet recorded the nodes' revisions; try again";
+            return Err(AttemptError::Transient(StatusError::new(503, message)));
+        }
+        let Some(target) = target::choose(command, &info, &policy, &revisions, &rollout_state)? else {
+            return Ok(pod.into());
+        };
+
+        let history = &rollout_state.history;
         let context = CommandContext {
             pod: &info,
-            target: &newest,
+            newest: &revisions.newest.revision,
+            target,
+            target_is_taken_back: policy.rolls_back && history.has_failed_conclusively(&target.revision),
             suspension: suspension.as_ref(),
             node_is_online: self.is_online(&node, caller),
             now: Timestamp::now(),
         };
         let previous = PodUpgradeState::from_pod(&info);
-        let state = command.decide(&caller.name, caller.force, &context)?;
+        let mut state = command.decide(&caller.name, caller.force, &context)?;
+
+        let replaces_pod = matches!(command.verb, Verb::Upgrade | Verb::Rollback) && state.pending_request().is_some();
+        if replaces_pod && (caller.dry_run || command.verb == Verb::Rollback) {
+            let trial = Trial { client: &self.client, daemon_set: &daemon_set, revisions: &revisions, history };
+            let failure = trial.check_replacement(target, &info).await.err().filter(|failure| failure.is_permanent);
+            let obstacle = failure.map(|failure| failure.cause);
+            if let (Verb::Rollback, Some(cause)) = (command.verb, &obstacle) {
+                let message = format!("pod {} cannot go back to revision {}: {cause}", info.name, target.revision);
+                return Err(StatusError::new(409, message).into());
+            }
+            if caller.dry_run {
+                state = describe_dry_run(state, &context, obstacle, history.failure(&target.revision).is_some());
+            }
+        }
         if state == previous {
             return Ok(pod.into());
         }
@@ -245,14 +282,17 @@ impl UpgradeService {
     /// Sets or removes the suspension on the Node if the verb calls for that. Returns the suspension that results.
     async fn update_suspension(
         &self,
-        verb: Verb,
+        command: &UpgradeCommand,
         caller: &Caller,
         pod: &PodInfo,
         node: &NodeInfo,
-    ) -> kube::Result<Option<Suspension>> {
-        let (suspension, reason, action) = match (verb, Suspension::find(node, pod)) {
-            (Verb::Suspend, None) => {
-                let suspension = Suspension { by: caller.name.clone(), at: Timestamp::now() };
+    ) -> Result<Option<Suspension>, AttemptError> {
+        let why = Suspension::parse_reason(&command.reason).map_err(|message| StatusError::new(422, message))?;
+        let adds_reason = |existing: &Suspension| !why.is_empty() && why != existing.reason;
+
+        let (suspension, reason, action) = match (command.verb, Suspension::find(node, pod)) {
+            (Verb::Suspend, existing) if existing.as_ref().is_none_or(adds_reason) => {
+                let suspension = Suspension { by: caller.name.clone(), at: Timestamp::now(), reason: why.clone() };
                 (Some(suspension), "UpgradeSuspended", "suspended")
             }
             (Verb::Resume, Some(_)) => (None, "UpgradeResumed", "resumed"),
@@ -260,15 +300,42 @@ impl UpgradeService {
         };
         Suspension::write(&self.client, pod, suspension.as_ref(), caller.dry_run).await?;
 
-        let message = format!("{} {action} upgrades on node {}", caller.name, pod.node);
+        let separator = if why.is_empty() { "" } else { ": " };
+        let message = format!("{} {action} upgrades on node {}{separator}{why}", caller.name, pod.node);
         self.record_event(pod, caller, PodEvent::normal(reason, message)).await;
         Ok(suspension)
     }
 
     async fn record_event(&self, pod: &PodInfo, caller: &Caller, event: PodEvent) {
         if !caller.dry_run {
-            events::record(&self.client, pod.reference(), event.severity, event.reason, &event.message).await;
+            crate::k8s::events::record(&self.client, pod.reference(), event.severity, event.reason, &event.message)
+                .await;
         }
+    }
+}
+
+/// Gives the state a message that says what the request would do.
+fn describe_dry_run(
+    state: PodUpgradeState,
+    context: &CommandContext,
+    obstacle: Option<String>,
+    target_has_failed: bool,
+) -> PodUpgradeState {
+    let CommandContext { pod, target, .. } = context;
+    let TargetRevision { revision, number, .. } = target;
+    let mut message = format!("would go from revision {} to {revision} (number {number})", pod.revision);
+    if target_has_failed {
+        message += ", which has failed";
+    }
+    for image in target.image_changes(pod) {
+        message += &format!(", with {} in container {}", image.to, image.container);
+    }
+
+    match obstacle {
+        Some(cause) => state
+            .with_obstacle(Obstacle::CannotRecreate, format!("{message}, but {}{cause}", Call::Trial.failure_prefix())),
+        None if context.node_is_online => state.with_phase(Phase::Waiting, message),
+        None => state.with_phase(Phase::Waiting, format!("{message}, once node {} is no longer offline", pod.node)),
     }
 }
 
@@ -277,47 +344,8 @@ fn check_verb_for_terminating_pod(verb: Verb, pod: &PodInfo) -> Result<(), Statu
     let consequence = match verb {
         Verb::Suspend => "the suspension applies to the new pod",
         Verb::Withdraw => "the request cannot be withdrawn",
+        Verb::Rollback => "ask again when the new pod is there",
         Verb::Upgrade | Verb::Pull | Verb::Resume => return Ok(()),
     };
     Err(StatusError::new(409, format!("pod {} is already being replaced; {consequence}", pod.name)))
-}
-
-struct PodEvent {
-    severity: Severity,
-    reason: &'static str,
-    message: String,
-}
-
-impl PodEvent {
-    fn normal(reason: &'static str, message: String) -> Self {
-        Self { severity: Severity::Normal, reason, message }
-    }
-
-    fn warning(reason: &'static str, message: String) -> Self {
-        Self { severity: Severity::Warning, reason, message }
-    }
-}
-
-/// The Event for what a command did to a pod's request, if it did anything.
-fn request_event(previous: &PodUpgradeState, current: &PodUpgradeState, caller: &str) -> Option<PodEvent> {
-    if current.request_newly_expired(previous) && current.phase == Phase::Available {
-        return Some(PodEvent::warning("UpgradeLapsed", current.message.clone()));
-    }
-    if previous.pending_request() == current.pending_request() {
-        return None;
-    }
-    if current.request.is_none() {
-        return Some(PodEvent::normal("UpgradeWithdrawn", format!("{caller} withdrew the request")));
-    }
-
-    let request = current.pending_request()?;
-    let revision = if request.latest { "the latest revision".into() } else { format!("revision {}", request.revision) };
-    let event = if request.force {
-        PodEvent::warning("UpgradeForced", format!("{caller} forced an upgrade to {revision}"))
-    } else if request.pull_only {
-        PodEvent::normal("PullRequested", format!("{caller} asked for the images of {revision}"))
-    } else {
-        PodEvent::normal("UpgradeRequested", format!("{caller} asked for an upgrade to {revision}"))
-    };
-    Some(event)
 }

@@ -11,35 +11,29 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, ResourceExt};
 use tokio::task::JoinSet;
 
-use super::kube_flags::Scope;
-use super::output::{note, say};
-use super::{TIMED_OUT, selection, time_limit};
+use super::Target;
+use crate::cli::kube_flags::Scope;
+use crate::cli::output::{note, say};
+use crate::cli::{TIMED_OUT, time_limit};
 use crate::control_plane::upgrade::Outcome;
 use crate::control_plane::upgrade::rollout::read_report;
 use crate::k8s::watch_one;
 use crate::parse::{Strict, parse_duration};
 use crate::upgrade_api::policy::Policy;
 
-const STATUS_EXAMPLES: &str = "\
+const EXAMPLES: &str = "\
 Examples:
   holdfast rollout status till
   holdfast rollout status daemonset/till --all-nodes --timeout 1h
 
 Exit codes: 0 the rollout is complete, 1 it is halted or blocked or the command failed, 3 it is still unfinished.";
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Wait until every online node is upgraded, or the rollout is halted or blocked
-    #[command(after_help = STATUS_EXAMPLES)]
-    Status(StatusOptions),
-}
-
 #[derive(clap::Args)]
-pub struct StatusOptions {
-    /// The DaemonSet, as NAME, daemonset/NAME or daemonset NAME
-    #[arg(value_name = "DAEMONSET", num_args = 1..=2, required = true)]
-    daemon_set: Vec<String>,
-    /// Also wait for nodes that are offline or suspended
+#[command(after_help = EXAMPLES)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+    /// Also wait for nodes that are offline, suspended or rolled back
     #[arg(long)]
     all_nodes: bool,
     /// Wait for the rollout to end; with --watch=false, print its current state and exit
@@ -58,10 +52,8 @@ pub struct StatusOptions {
     timeout: Option<Duration>,
 }
 
-pub async fn run(Command::Status(options): Command, scope: Scope) -> anyhow::Result<ExitCode> {
-    // Like kubectl, accept the kind and the name as two words.
-    let target = options.daemon_set.join("/");
-    let daemon_set = selection::managed_daemon_set(&scope, &target).await?;
+pub async fn run(options: Options, scope: Scope) -> anyhow::Result<ExitCode> {
+    let daemon_set = options.target.find(&scope).await?;
     let name = daemon_set.name_any();
     let api = Api::namespaced(scope.client, &daemon_set.namespace().unwrap_or_default());
 
@@ -75,7 +67,7 @@ pub async fn run(Command::Status(options): Command, scope: Scope) -> anyhow::Res
 }
 
 /// Prints each change of the rollout's state, until one decides the exit code.
-async fn follow(api: Api<DaemonSet>, name: &str, options: &StatusOptions) -> anyhow::Result<ExitCode> {
+async fn follow(api: Api<DaemonSet>, name: &str, options: &Options) -> anyhow::Result<ExitCode> {
     let mut tasks = JoinSet::new();
     let mut watched = watch_one(&mut tasks, api, name).await;
     let mut last_line = String::new();

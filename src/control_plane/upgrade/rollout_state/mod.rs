@@ -1,9 +1,13 @@
-//! The stored state of a rollout: which nodes have an upgrade in flight, and how far the waves have come.
+//! The stored state of a rollout: which nodes have an upgrade in flight, how far the waves have come, how each revision
+//! has fared (`history`), and at which revision each node is pinned (`pins`).
 //!
 //! Each DaemonSet has one ConfigMap, `rollout-UID`, which is only changed by compare-and-swap. The controller records
 //! a node there before it deletes the node's pod, and counts the records against `max-unavailable`. A pod list could
 //! not serve for this, because it cannot show that a new pod is missing or still unverified. The compare-and-swap
 //! keeps the budget however stale a cache is, and even while two replicas both believe that they are the leader.
+
+mod history;
+mod pins;
 
 use std::collections::BTreeMap;
 
@@ -13,6 +17,8 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 
+pub use self::history::{History, RevisionFailure, RevisionRecord};
+pub use self::pins::{Pin, Pins};
 use crate::k8s::{NodeName, PodInfo, ResourceVersion, Revision, Uid, ignore_not_found};
 use crate::keys;
 use crate::timer::{Timer, TimerName};
@@ -34,6 +40,11 @@ pub struct RolloutState {
     #[serde(rename = "turns")]
     pub in_flight: BTreeMap<NodeName, InFlightUpgrade>,
     pub waves: WaveProgress,
+    #[serde(skip_serializing_if = "History::is_empty")]
+    pub history: History,
+    /// `None` if the DaemonSet is not pinned, or its nodes' revisions have not been recorded yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pins: Option<Pins>,
 }
 
 /// One node's upgrade, from just before its old pod is deleted until its new pod is verified.
@@ -58,6 +69,9 @@ pub struct InFlightUpgrade {
     pub started_at: Timestamp,
     #[serde(rename = "nodeDeletion", skip_serializing_if = "Option::is_none")]
     pub node_deletion: Option<NodeDeletion>,
+    /// The node's pin before this upgrade moved it. It is put back if the old pod is not deleted after all.
+    #[serde(rename = "oldPin", skip_serializing_if = "Option::is_none")]
+    pub old_pin: Option<Pin>,
 }
 
 /// Says that a Node was deleted before its new pod was verified. It may have been created again since.
@@ -101,6 +115,7 @@ impl RolloutState {
             budget_exempt,
             started_at: now,
             node_deletion: None,
+            old_pin: self.pin_of(pod).cloned(),
         };
         self.in_flight.insert(pod.node.clone(), upgrade);
     }
@@ -126,7 +141,7 @@ impl InFlightUpgrade {
     }
 
     /// Whether `pod` is safe from this upgrade's delete call, which may still be on its way.
-    fn cannot_delete(&self, pod: &PodInfo) -> bool {
+    pub fn cannot_delete(&self, pod: &PodInfo) -> bool {
         pod.version > self.old_pod_version && !pod.terminating
     }
 }
