@@ -95,9 +95,12 @@ fn status_of_replacement(old_pod: &PodUpgrade, pods: &Pods) -> UpgradeStatus {
     let status = &new_pod.status;
     let has_same_revision = status.current_revision == old_pod.status.current_revision;
     if has_same_revision && (new_pod.spec.requested || status.ready) {
-        // Something else has deleted a pinned pod, and the new one has inherited the request.
-        status_of_old_pod(new_pod, old_pod)
-    } else if status.ready {
+        // A pinned pod has come back. It has inherited the request, unless the upgrade has been taken back.
+        match status_of_old_pod(new_pod, old_pod) {
+            UpgradeStatus::Failed(_) => UpgradeStatus::Failed(status_line(new_pod)),
+            other => other,
+        }
+    } else if status.ready && !status.rollback {
         let revision = &status.current_revision;
         UpgradeStatus::Succeeded(format!("{old_name} on {node}: replaced by {new_name}, at revision {revision}"))
     } else if status.failure.is_empty() {

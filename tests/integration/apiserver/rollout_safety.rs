@@ -49,12 +49,12 @@ fn halted_revision_does_not_spread_when_its_node_is_deleted_and_created_again() 
     let create_again = Cleanup(format!("kubectl create -f {}/node.json", env.directory.display()));
     // Kubernetes would remove the pod too, within a minute.
     env.sh(format!("kubectl delete node {first}")).ok();
-    till.wait_for_rollout(&format!("halted: on node {first}, its Node was deleted"));
+    wait_for(|| till.wait_for_rollout("Halted"), |rollout| rollout.contains("1 failing"));
     env.sh(format!("kubectl delete pod {crashed} --force --ignore-not-found")).ok();
 
     drop(create_again);
     let successor = till.pod_name(first);
-    till.wait_for_rollout(&format!("halted: on node {first}, its pod {successor} has crashed"));
+    till.wait_for_rollout(&format!("has failed: on node {first}, its pod {successor} has crashed"));
     till.assert_not_deleted(&spared);
 }
 

@@ -116,3 +116,21 @@ fn servers_reach_no_secret_but_their_ca_and_write_neither_their_settings_nor_a_s
     let service = json!({"metadata": {"name": env.namespace}, "spec": {"ports": [{"port": 80}]}});
     server.create(&format!("{SYSTEM_API}/services"), &service).is(403, "only as a dry run");
 }
+
+#[test]
+fn servers_learn_whether_a_config_map_or_a_secret_exists_and_can_create_neither() {
+    let env = TestEnv::with_nodes(0);
+    env.sh("kubectl create secret generic taken --from-literal password=hunter2; kubectl create configmap taken").ok();
+    let trial = |name: &str| json!({"metadata": {"name": name, "annotations": {"holdfast.dev/trial": "true"}}});
+
+    for resource in ["secrets", "configmaps"] {
+        let (path, dry_run) = (env.path("/api/v1", resource), Caller::server().dry_run());
+        dry_run.create(&path, &trial("free")).is(201, "free");
+        assert_lacks(&dry_run.create(&path, &trial("taken")).is(409, "already exists").to_string(), "password");
+
+        for name in ["free", "holdfast-ca"] {
+            Caller::server().create(&path, &trial(name)).is(403, "Holdfast may write");
+        }
+        Caller::server().get(&format!("{path}/taken")).is(403, "forbidden");
+    }
+}

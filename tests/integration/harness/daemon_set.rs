@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::{
-    API, Background, Node, TestEnv, Value, condition, create, is_ready, json, list, name, read, text, wait_for,
+    API, Background, Node, PIN_LABEL, TestEnv, Value, condition, create, is_ready, json, list, name, read, text,
+    wait_for,
 };
 
 pub struct DaemonSet<'a>(&'a TestEnv);
@@ -42,6 +43,44 @@ impl<'a> DaemonSet<'a> {
                 "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
             },
         })
+    }
+
+    /// The same as [`Self::manifest`], with pinned revisions. Kubernetes keeps no revision that has no pod.
+    pub fn pinned_manifest(nodes: &[Node], annotations: Value) -> Value {
+        let mut manifest = Self::manifest(nodes, annotations);
+        manifest["spec"]["template"]["metadata"]["labels"][PIN_LABEL] = "true".into();
+        manifest["spec"]["revisionHistoryLimit"] = 0.into();
+        manifest
+    }
+
+    /// Returns once its first revision is verified on each of the test's nodes.
+    #[track_caller]
+    pub fn start_verified(env: &'a TestEnv, manifest: &Value) -> Self {
+        let daemon_set = Self::create(env, manifest);
+        for node in &env.nodes {
+            daemon_set.wait_for_image(node, "box:1");
+        }
+        wait_for(|| daemon_set.history(), |history| history[0]["verified"] == true);
+        daemon_set
+    }
+
+    #[track_caller]
+    pub fn start_pinned(env: &'a TestEnv, annotations: Value) -> Self {
+        Self::start_verified(env, &Self::pinned_manifest(&env.nodes, annotations))
+    }
+
+    /// Its revisions, the oldest first.
+    #[track_caller]
+    pub fn history(&self) -> Value {
+        read(&self.0.path(API, "rollouthistories/till"))["revisions"].take()
+    }
+
+    /// Deletes the node's pod, and returns the one that takes its place.
+    #[track_caller]
+    pub fn delete_pod(&self, node: &Node) -> Value {
+        let old = self.pod_name(node);
+        super::call("DELETE", &self.0.path("/api/v1", &format!("pods/{old}")), "").is(200, "");
+        wait_for(|| self.pod(node), |pod| name(pod) != old)
     }
 
     /// Returns without waiting for pods.
@@ -87,7 +126,7 @@ impl<'a> DaemonSet<'a> {
         self.0.sh(format!("kubectl annotate --overwrite daemonset till {annotations}")).ok();
     }
 
-    /// The command that posts to a subresource of `pods.holdfast.dev`: `upgrade`, `suspend` or `resume`.
+    /// The command that posts to a subresource of `pods.holdfast.dev`: `upgrade`, `rollback`, `suspend` or `resume`.
     pub fn request(&self, pod: &str, subresource: &str) -> super::Shell {
         let path = self.0.path(API, &format!("pods/{pod}/{subresource}"));
         self.0.sh(format!("kubectl create --raw {path} -f /dev/null"))

@@ -39,7 +39,7 @@ pub use self::caller::Caller;
 pub use self::daemon_set::{BudgetWatch, DaemonSet};
 pub use self::load::Load;
 pub use self::node::Node;
-pub use self::object::{array, condition, is_ready, items, name, text};
+pub use self::object::{array, condition, image_of, is_ready, items, name, text};
 pub use self::process::{descriptors, mebibytes};
 pub use self::scrape::Scrape;
 pub use self::server::Server;
@@ -50,6 +50,8 @@ pub use self::wait::{wait_for, wait_for_some, wait_for_text, wait_until};
 
 pub const STRATEGY: &str = "apps.openyurt.io/upgrade-strategy";
 pub const BUDGET: &str = "apps.openyurt.io/max-unavailable";
+pub const ON_FAILURE: &str = "holdfast.dev/on-failure";
+pub const PIN_LABEL: &str = "holdfast.dev/pin-revision";
 pub const EDGE_LABEL: &str = "openyurt.io/is-edge-worker";
 pub const API: &str = "/apis/holdfast.dev/v1";
 /// kubectl, in Holdfast's own namespace.

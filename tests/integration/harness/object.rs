@@ -42,3 +42,9 @@ pub fn is_ready(object: &Value) -> bool {
     let is_terminating = !object["metadata"]["deletionTimestamp"].is_null();
     !is_terminating && condition(object, "Ready").is_some_and(|ready| ready["status"] == "True")
 }
+
+/// The image of a pod's first container, without the name of the lab's registry.
+#[track_caller]
+pub fn image_of(pod: &Value) -> String {
+    text(&pod["spec"]["containers"][0]["image"]).replace("lab.local/", "")
+}

@@ -48,7 +48,11 @@ pub async fn complete_upgrades(
     for (node, status) in statuses {
         match status {
             UpgradeStatus::InFlight => continue,
-            UpgradeStatus::Verified(pod) => verified_pods.push(pod),
+            UpgradeStatus::Verified(pod) => {
+                // It may be the unverified pod of an earlier upgrade, which this one did not delete after all.
+                state.pin_to_pod(pod);
+                verified_pods.push(pod);
+            }
             UpgradeStatus::Cancelled(pod) => state.pin_to_pod(pod),
             UpgradeStatus::Obsolete => {}
         }

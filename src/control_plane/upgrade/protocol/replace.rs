@@ -120,6 +120,11 @@ async fn prepare<'a>(
     cluster.note_result(action.pod, Call::Update, written.as_ref().err());
     let Ok(pod) = written else { return Preparation::Skipped };
 
+    // Without a write, nothing has shown that the pod still exists. A pin must not move for one that is long gone.
+    let was_written = pod.version != action.pod.version;
+    if !was_written && !matches!(cluster.get_pod(&pod).await, Ok(Some(live)) if live.version == pod.version) {
+        return Preparation::Skipped;
+    }
     Preparation::Approved(ApprovedPod { action, pod, approval_expires, budget_exempt })
 }
 

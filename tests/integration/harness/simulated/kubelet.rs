@@ -30,6 +30,8 @@ pub enum Behaviour {
     UnreadyImage(&'static str),
     /// Containers of this image are in a crash loop.
     CrashingImage(&'static str),
+    /// Containers of this image have just crashed for the second time, and are ready again.
+    RestartingImage(&'static str),
     /// Pull pods fail to pull their images.
     FailingPulls,
     /// The kubelet sends heartbeats, but no pod status.
@@ -134,13 +136,21 @@ fn changed_status(pod: &Pod, behaviour: Behaviour) -> Option<Value> {
     let is_ready = runs && !containers.iter().any(is_unready);
     let readiness = if is_ready { "True" } else { "False" };
 
-    let is_current = condition(&json!(pod), "Ready").is_some_and(|ready| ready["status"] == readiness);
+    let has_image =
+        |start: &str| containers.iter().any(|container| container.image.as_ref().unwrap().starts_with(start));
+    let crashes = runs && matches!(behaviour, Behaviour::CrashingImage(start) if has_image(start));
+    let has_crashed = crashes || (runs && matches!(behaviour, Behaviour::RestartingImage(start) if has_image(start)));
+    let restarts = 2 * i32::from(has_crashed);
+
+    let current = json!(pod);
+    let is_current = condition(&current, "Ready").is_some_and(|ready| ready["status"] == readiness)
+        && current["status"]["containerStatuses"][0]["restartCount"] == restarts;
     if is_current || behaviour == Behaviour::NoPodStatus {
         return None;
     }
 
     let now = Time(jiff::Timestamp::now());
-    let crashes = runs && !is_ready && matches!(behaviour, Behaviour::CrashingImage(_));
+    let exit = json!({"exitCode": 3, "reason": "Error", "startedAt": now, "finishedAt": now});
     let has_images = runs || behaviour != Behaviour::FailingPulls;
     let state = match runs {
         _ if crashes => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
@@ -154,7 +164,8 @@ fn changed_status(pod: &Pod, behaviour: Behaviour) -> Option<Value> {
             "image": image,
             "imageID": if has_images { image.as_deref() } else { Some("") },
             "ready": is_ready,
-            "restartCount": i32::from(crashes),
+            "restartCount": restarts,
+            "lastState": {"terminated": has_crashed.then_some(&exit)},
             "state": state,
         })
     };

@@ -1,12 +1,12 @@
 //! What users do to a pinned DaemonSet in the simulation, and the promises about when a node changes its revision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::world::World;
 use crate::control_plane::upgrade::plan::fixture::Scenario;
 use crate::control_plane::upgrade::service::target;
-use crate::k8s::{NodeName, PodInfo, Revision};
+use crate::k8s::{NodeName, PodInfo, Revision, Uid};
 use crate::upgrade_api::command::CommandContext;
 use crate::upgrade_api::state::PodUpgradeState;
 use crate::upgrade_api::{UpgradeCommand, Verb};
@@ -22,6 +22,7 @@ pub struct RevisionChanges {
     expected: BTreeMap<NodeName, Revision>,
     /// How often a node's pod was replaced unasked, by the DaemonSet's generation, since the last request for it.
     replacements: BTreeMap<(NodeName, Option<i64>), usize>,
+    evicted: BTreeSet<Uid>,
     pub rollbacks: usize,
     pub pods_that_came_back: usize,
 }
@@ -29,8 +30,8 @@ pub struct RevisionChanges {
 impl RevisionChanges {
     pub fn new(seed: u64, live: &Scenario) -> Self {
         let last_pods = live.nodes.iter().map(|node| (node.name.clone(), node.pod.clone().unwrap())).collect();
-        let (expected, replacements) = Default::default();
-        Self { seed, last_pods, expected, replacements, rollbacks: 0, pods_that_came_back: 0 }
+        let (expected, replacements, evicted) = Default::default();
+        Self { seed, last_pods, expected, replacements, evicted, rollbacks: 0, pods_that_came_back: 0 }
     }
 
     /// A controller deletes `pod`.
@@ -54,8 +55,9 @@ impl RevisionChanges {
             return;
         }
 
-        // A pod can also be evicted just as its replacement is planned.
-        let upgrade = live.rollout_state.in_flight.get(node).filter(|upgrade| upgrade.old_pod == last.uid);
+        // A pod can also be evicted just as its replacement is being recorded.
+        let was_to_go = |old_pod: &Uid| *old_pod == last.uid || self.evicted.contains(old_pod);
+        let upgrade = live.rollout_state.in_flight.get(node).filter(|upgrade| was_to_go(&upgrade.old_pod));
         let expected = expected.as_ref().unwrap_or(&last.revision);
         let is_planned = upgrade.is_some_and(|upgrade| upgrade.revision == *revision);
         assert!(revision == expected || is_planned, "seed {seed}: node {node} has got {revision}, not {expected}");
@@ -67,7 +69,8 @@ impl World {
     /// Deletes a pinned pod, as a user or a drain does.
     pub fn evict(&mut self, node: usize) {
         let is_pinned = self.live.rollout_state.pin(&self.live.nodes[node].name).is_some();
-        if is_pinned && self.pod(node).is_some() {
+        if let Some(pod) = self.pod(node).filter(|pod| is_pinned && !pod.terminating) {
+            self.revision_changes.evicted.insert(pod.uid.clone());
             self.update_pod(node, |pod| pod.terminating = true);
         }
     }

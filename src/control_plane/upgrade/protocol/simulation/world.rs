@@ -73,6 +73,8 @@ struct Machine {
     not_ready_since: Option<usize>,
     /// A controller deleted its working pod unasked, and it has not had a working one for `minReadySeconds` since.
     disrupted: bool,
+    /// A request, which does not wait for the budget, has started its in-flight upgrade.
+    is_upgraded_on_request: bool,
 }
 
 pub struct World {
@@ -181,7 +183,10 @@ impl World {
 
         self.revision_changes.note_deletion(&pod, &self.live);
         self.update_pod(node, |pod| pod.terminating = true);
-        self.machines[node].disrupted |= state.pending_request().is_none() && pod.last_crash().is_none();
+
+        let machine = &mut self.machines[node];
+        machine.is_upgraded_on_request |= state.pending_request().is_some();
+        machine.disrupted |= !machine.is_upgraded_on_request && (pod.ready || pod.awaiting_kubelet);
     }
 
     pub fn publish_revision(&mut self, behavior: Behavior) {
@@ -314,6 +319,8 @@ impl World {
             if self.has_working_pod(node) {
                 self.machines[node].disrupted = false;
             }
+            let is_in_flight = self.live.rollout_state.in_flight.contains_key(&self.live.nodes[node].name);
+            self.machines[node].is_upgraded_on_request &= is_in_flight;
         }
 
         let disrupted = self.machines.iter().filter(|machine| machine.disrupted).count();
