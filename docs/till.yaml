@@ -11,7 +11,9 @@ spec:
     matchLabels: {app: till}
   template:
     metadata:
-      labels: {app: till}
+      labels:
+        app: till
+        holdfast.dev/pin-revision: "true"
     spec:
       nodeSelector: {openyurt.io/is-edge-worker: "true"}
       containers:

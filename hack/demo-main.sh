@@ -47,6 +47,27 @@ show lab heal s2
 show holdfast rollout status till --all-nodes --timeout 2m
 expect "s2-1 was upgraded on its return" "$(running s2-1)" box:2
 
+step "A release that crashes after it has reached every node is taken back"
+show kubectl annotate daemonset till holdfast.dev/on-failure=rollback 'kubernetes.io/change-cause=new prices'
+crashing='{"name":"main","image":"lab.local/box:1","command":["sh","-c","sleep 40; exit 7"]}'
+show kubectl patch daemonset till -p "{\"spec\":{\"template\":{\"spec\":{\"containers\":[$crashing]}}}}"
+show holdfast rollout status till --timeout 2m
+await "has failed" holdfast status till
+show holdfast status till
+await "it has been taken back" holdfast status till
+await box:2 running s1-1
+await box:2 running s2-1
+show holdfast rollout history till
+
+step "A pod that is deleted comes back at its node's revision"
+show kubectl delete pod "$(till s1-1 .metadata.name)"
+await box: running s1-1
+expect "s1-1 does not get the failed revision" "$(running s1-1)" box:2
+
+step "One node goes back to an older revision"
+show holdfast rollback till --node s2-1 --to-revision 2 --wait
+expect "s2-1 runs the second revision" "$(running s2-1)" box:3
+
 step "Metrics"
 scrape=
 for pod in $(kubectl -n holdfast-system get pods -l app.kubernetes.io/component=server -o 'jsonpath={.items[*].metadata.name}'); do

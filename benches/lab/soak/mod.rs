@@ -1,12 +1,13 @@
 //! `hack/bench soak`: checks that Holdfast's guarantees hold while processes, links and objects fail.
 //!
-//! Four threads in [`workload`] use the cluster as its users would, and check each result. Meanwhile [`faults`] injects
-//! failures on a seeded schedule. Afterwards, this module looks for leaks, and [`approvals`] checks that an agent
-//! approved each pod deletion. Each figure is a number of violations, so its target is zero.
+//! The threads of [`workload`] and [`rollbacks`] use the cluster as its users would, and check each result. Meanwhile
+//! [`faults`] injects failures on a seeded schedule. Afterwards, this module looks for leaks, and [`approvals`] checks that
+//! an agent approved each pod deletion. Each figure is a number of violations, so its target is zero.
 
 mod approvals;
 mod damage;
 mod faults;
+mod rollbacks;
 mod workload;
 
 use std::thread::{scope, sleep};
@@ -34,6 +35,7 @@ pub fn run() -> Vec<Figure> {
     let env = fixture::with_tunnel(TestEnv::exclusive);
     let apiserver_flags = format!("{} {}", fixture::egress_flag(), audit_log::apiserver_flags());
     sh(format!("lab apiserver {apiserver_flags}")).ok();
+    rollbacks::prepare(&env);
     workload::prepare(&env);
 
     // The first replica and the first node's agent are never killed, so that a leak in them can accumulate.
@@ -46,12 +48,13 @@ pub fn run() -> Vec<Figure> {
 
     let seed = number_from_env("SOAK_SEED", DEFAULT_SEED);
     let end = Instant::now() + Duration::from_secs(number_from_env("SOAK_SECONDS", DEFAULT_SECONDS));
-    let (mut history, [node_ports, streams, requests, budget]) = scope(|scope| {
+    let (mut history, [node_ports, streams, requests, budget, revisions]) = scope(|scope| {
         let threads = [
             scope.spawn(|| workload::update_service(&env, end)),
             scope.spawn(|| workload::send_streams(&env, end)),
             scope.spawn(|| workload::request_upgrades(&env, end)),
             scope.spawn(|| workload::roll_out(&env, end)),
+            scope.spawn(|| rollbacks::take_releases_back(&env, end)),
         ];
         let history = faults::inject(&env, &spared_replica, &apiserver_flags, seed, end);
         (history, threads.map(|thread| thread.join().unwrap()))
@@ -65,6 +68,7 @@ pub fn run() -> Vec<Figure> {
         streams.into_figure("streams with wrong bytes", "streams"),
         requests.into_figure("accepted requests that were lost", "requests"),
         budget.into_figure("budget violations, or rollouts that never finished", "checks"),
+        revisions.into_figure("unplanned revisions, or rollbacks that never finished", "checks"),
         approvals::check(&env, history).into_figure("pods deleted without approval", "deletions"),
         damage.into_figure("damage that was not withstood", "checks"),
         leaks.into_figure("leaks", "checks"),

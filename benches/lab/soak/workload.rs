@@ -30,11 +30,11 @@ const MAX_UNAVAILABLE: usize = 1;
 const PAUSE: Duration = Duration::from_millis(500);
 const STREAM_SIZE: usize = 1 << 20;
 
-/// Creates the two DaemonSets and the Service.
+/// Creates the two DaemonSets, of which the `auto` one is pinned, and the Service.
 pub fn prepare(env: &TestEnv) {
     let ota_manifest = DaemonSet::manifest_named(OTA_DAEMON_SET, &env.nodes, json!({STRATEGY: "ota"}));
     env.sh("kubectl create -f -").stdin(ota_manifest).ok();
-    DaemonSet::start(env, json!({STRATEGY: "auto", BUDGET: MAX_UNAVAILABLE.to_string()}));
+    DaemonSet::start_pinned(env, json!({STRATEGY: "auto", BUDGET: MAX_UNAVAILABLE.to_string()}));
 
     env.apply(&node_port_service("a"));
     env.nodes.iter().for_each(fixture::wait_until_reachable);
@@ -103,7 +103,7 @@ pub fn request_upgrades(env: &TestEnv, end: Instant) -> Checks {
 
     let mut checks = Checks::default();
     for revision in (1..).take_while(|_| Instant::now() < end) {
-        create_revision(env, OTA_DAEMON_SET, revision);
+        create_revision(env, OTA_DAEMON_SET, revision, None);
         // Lets the servers see the new revision.
         sleep(Duration::from_secs(2));
 
@@ -134,7 +134,7 @@ pub fn roll_out(env: &TestEnv, end: Instant) -> Checks {
     let mut revision = 0;
     while Instant::now() < end {
         revision += 1;
-        create_revision(env, AUTO_DAEMON_SET, revision);
+        create_revision(env, AUTO_DAEMON_SET, revision, None);
 
         // Every second revision is superseded before its rollout can finish.
         let seconds_allowed = if revision % 2 == 0 { 10 } else { 90 };
@@ -208,10 +208,12 @@ impl RolloutMonitor {
     }
 }
 
-/// Changes the DaemonSet's pod template. Its new pods have the number in their label `revision`.
-fn create_revision(env: &TestEnv, daemon_set: &str, revision: usize) {
+/// Changes the DaemonSet's pod template. Its new pods have the number in their label `revision`, and run `script` in place
+/// of the image's command.
+pub fn create_revision(env: &TestEnv, daemon_set: &str, revision: usize, script: Option<&str>) {
     let container = json!({
         "name": "main",
+        "command": script.map(|script| ["sh", "-c", script]),
         "image": format!("lab.local/box:{}", revision % 3 + 1),
         "env": [{"name": "REVISION", "value": revision.to_string()}],
     });
@@ -224,11 +226,16 @@ fn create_revision(env: &TestEnv, daemon_set: &str, revision: usize) {
     env.sh(format!("kubectl patch daemonset {daemon_set} -p '{patch}'")).wait_until_ok();
 }
 
-fn is_ready_at(pod: &Value, revision: usize) -> bool {
-    is_ready(pod) && pod["metadata"]["labels"]["revision"] == revision.to_string().as_str()
+/// The number that [`create_revision`] was given, or 0 for a pod of the first revision.
+pub fn revision_of(pod: &Value) -> usize {
+    pod["metadata"]["labels"]["revision"].as_str().map_or(0, |number| number.parse().unwrap())
 }
 
-fn is_terminating(pod: &Value) -> bool {
+pub fn is_ready_at(pod: &Value, revision: usize) -> bool {
+    is_ready(pod) && revision_of(pod) == revision
+}
+
+pub fn is_terminating(pod: &Value) -> bool {
     !pod["metadata"]["deletionTimestamp"].is_null()
 }
 
