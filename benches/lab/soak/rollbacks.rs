@@ -13,7 +13,8 @@ use crate::harness::*;
 const DAEMON_SET: &str = "scale";
 
 pub fn prepare(env: &TestEnv) {
-    let mut manifest = DaemonSet::manifest_named(DAEMON_SET, &env.nodes, json!({STRATEGY: "ota", ON_FAILURE: "rollback"}));
+    let mut manifest =
+        DaemonSet::manifest_named(DAEMON_SET, &env.nodes, json!({STRATEGY: "ota", ON_FAILURE: "rollback"}));
     manifest["spec"]["template"]["metadata"]["labels"][PIN_LABEL] = "true".into();
     env.sh("kubectl create -f -").stdin(manifest).ok();
 }

@@ -9,6 +9,7 @@ use super::status_line;
 use crate::cli::kube_flags::Scope;
 use crate::cli::output::Progress;
 use crate::cli::selection::{PodKey, Pods, Selection};
+use crate::upgrade_api::state::InitialTarget;
 use crate::upgrade_api::{Phase, PodUpgrade};
 
 /// The state of one upgrade, with the line that describes it.
@@ -94,7 +95,9 @@ fn status_of_replacement(old_pod: &PodUpgrade, pods: &Pods) -> UpgradeStatus {
     let new_name = new_pod.name_any();
     let status = &new_pod.status;
     let has_same_revision = status.current_revision == old_pod.status.current_revision;
-    if has_same_revision && (new_pod.spec.requested || status.ready) {
+    if has_same_revision && status.message == InitialTarget::MESSAGE {
+        UpgradeStatus::Pending(format!("{new_name} on {node}: starting"))
+    } else if has_same_revision && (new_pod.spec.requested || status.ready) {
         // A pinned pod has come back. It has inherited the request, unless the upgrade has been taken back.
         match status_of_old_pod(new_pod, old_pod) {
             UpgradeStatus::Failed(_) => UpgradeStatus::Failed(status_line(new_pod)),

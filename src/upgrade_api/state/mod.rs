@@ -23,6 +23,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::obstacle::Obstacle;
+pub use self::storage::InitialTarget;
 use super::TargetRevision;
 use crate::k8s::{PodInfo, Revision, Uid};
 

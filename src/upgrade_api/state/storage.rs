@@ -6,9 +6,12 @@
 //! | Place | Contents |
 //! |---|---|
 //! | Annotation [`key::REQUEST`] | The [`UpgradeRequest`], as JSON |
-//! | Annotation [`key::TARGET`] | The [`super::UpgradeTarget`], as JSON |
+//! | Annotation [`key::TARGET`] | The [`UpgradeTarget`], as JSON |
 //! | Condition [`key::NEED_UPGRADE`] | The phase as its reason, and the message |
 //! | Condition [`key::IMAGE_READY`] | Whether the target's images are pulled. Holdfast writes it for other clients |
+//!
+//! The pod webhook cannot write conditions. A pod that it gives an earlier revision starts with an [`InitialTarget`] in the
+//! annotation [`key::TARGET`], so that it is not shown as up to date until the controller's first write.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -16,11 +19,29 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Phase, PodUpgradeState, UpgradeRequest};
-use crate::k8s::{PodInfo, ResourceVersion, patch_params};
+use super::{Phase, PodUpgradeState, UpgradeRequest, UpgradeTarget};
+use crate::k8s::{PodInfo, ResourceVersion, Revision, patch_params};
 use crate::keys::pod as key;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InitialTarget {
+    /// The revision of which Kubernetes had made the pod.
+    pub newest_at_creation: Revision,
+}
+
+impl InitialTarget {
+    /// The message that such a pod shows.
+    pub const MESSAGE: &str = "the pod has just been created at its node's revision";
+
+    fn into_state(self) -> PodUpgradeState {
+        let target = Some(UpgradeTarget { revision: self.newest_at_creation, ..Default::default() });
+        PodUpgradeState { target, ..Default::default() }.with_phase(Phase::Available, Self::MESSAGE)
+    }
+}
 
 impl PodUpgradeState {
     /// Parses the state that is stored on `pod`. A part that cannot be parsed counts as absent.
@@ -31,7 +52,10 @@ impl PodUpgradeState {
 
         // A pod inherits annotations from its template, but never conditions. So a target without the condition was not
         // written for this pod.
-        let Some(condition) = &stored.need_upgrade else { return Self { request, ..Self::default() } };
+        let Some(condition) = &stored.need_upgrade else {
+            let initial = parse_annotation(stored.target.as_deref()).map(InitialTarget::into_state);
+            return Self { request, ..initial.unwrap_or_default() };
+        };
 
         Self {
             phase: condition.reason.as_deref().and_then(parse_phase).unwrap_or_default(),

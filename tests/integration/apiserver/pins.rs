@@ -27,7 +27,12 @@ fn pod_that_is_deleted_evicted_or_removed_by_a_taint_comes_back_at_its_revision_
     till.set_image("box:3");
     till.wait_for_status(upgraded, "Available");
 
+    let upgrades = env.path(API, &format!("pods?watch=1&fieldSelector=spec.nodeName={node}"));
+    let watch = env.sh(format!("kubectl get --raw '{upgrades}'")).spawn();
+    watch.wait_for_log("ADDED");
     let pod = till.delete_pod(node);
+    watch.wait_for_log(&name(&pod));
+    assert_lacks(&watch.log(), "UpToDate");
     assert_eq!([image_of(&pod), image_of(&till.delete_pod(upgraded))], ["box:1", "box:2"]);
     assert_has(&pod["spec"]["containers"][0].to_string(), "/var/run/secrets/kubernetes.io/serviceaccount");
     till.wait_for_status(node, "Suspended");
@@ -132,7 +137,8 @@ fn pins_and_templates_that_are_deleted_or_damaged_are_written_again() {
         format!("delete configmap {state}"),
         format!(r#"patch configmap {state} -p '{{"data":{{"ledger.json":"["}}}}'"#),
     ] {
-        let templates = wait_for(|| stored_templates(&till), |templates| templates.len() == 2);
+        let pinned = text(&till.history()[0]["revision"]);
+        let templates = wait_for(|| stored_templates(&till), |names| names.iter().any(|name| name.ends_with(&pinned)));
         sh(format!("{SYSTEM} {damage}; {SYSTEM} delete configmap {}", templates.join(" "))).ok();
         assert_eq!(image_of(&till.delete_pod(node)), "box:1");
     }

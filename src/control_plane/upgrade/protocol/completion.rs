@@ -7,6 +7,7 @@ use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use tracing::warn;
 
+use super::pins::still_runs;
 use super::{Cluster, MAX_CONCURRENT_CALLS, save_rollout_state};
 use crate::control_plane::upgrade::plan::{Call, NodeSnapshot};
 use crate::control_plane::upgrade::recovery::Rollout;
@@ -101,10 +102,12 @@ async fn check<'a>(
         return Ok(if stays { UpgradeStatus::InFlight } else { UpgradeStatus::Obsolete });
     };
 
-    // The cache is enough for this, because a pod's version never goes back.
+    // The cache is enough for this, because a pod's version never goes back. But the pin may go back only while the pod is
+    // still there, since another may already have been created at the new revision.
     let pod = snapshot.pod.as_deref();
     if let Some(pod) = pod.filter(|pod| upgrade.is_cancelled(pod)) {
-        return Ok(UpgradeStatus::Cancelled(pod));
+        let is_gone = upgrade.old_pin.is_some() && !still_runs(cluster, pod).await;
+        return Ok(if is_gone { UpgradeStatus::InFlight } else { UpgradeStatus::Cancelled(pod) });
     }
 
     if !node.ready {

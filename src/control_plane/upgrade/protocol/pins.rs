@@ -76,6 +76,6 @@ async fn follow_pods(cluster: &impl Cluster, pinning: &Pinning<'_>, state: &mut 
 }
 
 /// A stale cache can show a pod that was replaced long ago.
-async fn still_runs(cluster: &impl Cluster, pod: &PodInfo) -> bool {
+pub(super) async fn still_runs(cluster: &impl Cluster, pod: &PodInfo) -> bool {
     matches!(cluster.get_pod(pod).await, Ok(Some(live)) if live.uid == pod.uid && !live.terminating)
 }

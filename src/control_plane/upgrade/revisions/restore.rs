@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::Template;
 use crate::keys::pod as key;
 use crate::upgrade_api::TargetRevision;
+use crate::upgrade_api::state::InitialTarget;
 
 /// The fields of a pod's spec that decide its node, besides its node affinity.
 const PLACEMENT: [&str; 3] = ["nodeName", "nodeSelector", "tolerations"];
@@ -45,8 +46,12 @@ pub fn restore(pod: &Value, origin: &Template, wanted: &Template) -> Restored {
     // A template from before the DaemonSet was pinned lacks it.
     labels.entry(key::PIN_REVISION).or_insert("true".into());
 
+    let mut annotations = metadata("annotations");
+    let target = InitialTarget { newest_at_creation: origin.revision.clone() };
+    annotations.insert(key::TARGET.into(), json!(target).to_string().into());
+
     let spec = restore_spec(&pod["spec"], &origin_template["spec"], &wanted_template["spec"]);
-    Restored { labels: labels.into(), annotations: metadata("annotations").into(), spec }
+    Restored { labels: labels.into(), annotations: annotations.into(), spec }
 }
 
 /// An earlier revision as [`restore`] would give it to a pod, as far as that matters for pulling its images.
@@ -183,7 +188,7 @@ mod tests {
 
         let Restored { labels, annotations, spec } = restore(&pod, &template("v2", new), &template("v1", old));
         assert_eq!(labels, json!({"app": "till", "version": "1", key::REVISION: "v1", key::PIN_REVISION: "true"}));
-        assert_eq!(annotations, json!({"old": "", "injected": "yes"}));
+        assert_eq!(annotations, json!({"old": "", "injected": "yes", key::TARGET: r#"{"newestAtCreation":"v2"}"#}));
         assert_eq!(names(&spec["containers"]), ["main", "sidecar"]);
         assert_eq!(names(&spec["initContainers"]), ["network", "migrate"]);
         assert_eq!(names(&spec["volumes"]), ["certs"]);

@@ -159,6 +159,8 @@ impl Worker {
                 continue;
             }
             self.pin_checks.tried_at.insert(revision.clone(), Instant::now());
+            // Its ConfigMap may have been deleted or damaged, so the next reconcile writes it again.
+            self.templates.stored.remove(revision);
 
             match self.trial(revisions).check_creation(target, &node.name, node.pod.as_deref()).await {
                 Ok(_) => drop(self.pin_checks.unusable.remove(revision)),

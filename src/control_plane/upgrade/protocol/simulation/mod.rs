@@ -19,8 +19,8 @@
 //!
 //! A third of the schedules have no pins, a third have pins, and a third also roll back automatically.
 //!
-//! `world` is the cluster, `revision_changes` its pins and rollbacks, and `controller` connects the protocol to it. A failure names its seed, and a seed always
-//! gives the same schedule.
+//! `world` is the cluster, `revision_changes` its pins and rollbacks, and `controller` connects the protocol to it.
+//! A failure names its seed, and a seed always gives the same schedule.
 //!
 //! Image pulls, waves, deleted Nodes and changes to the nodes that the DaemonSet selects are not simulated.
 
