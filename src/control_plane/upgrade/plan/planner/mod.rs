@@ -82,8 +82,10 @@ impl Candidate<'_> {
     }
 
     /// Whether it goes ahead however full the budget is: on request, at no cost, or with the share that it has.
+    ///
+    /// An upgrade that has not deleted its pod yet has no share, because a request that has expired may have started it.
     fn skips_queue(&self) -> bool {
-        let has_share = self.node.in_flight.is_some() && self.node.uses_budget;
+        let has_share = self.node.is_unverified && self.node.uses_budget;
         self.request.is_some() || self.is_budget_exempt || has_share
     }
 
