@@ -97,7 +97,7 @@ impl<'a> Fleet<'a> {
         let Ok(output) = self.env.sh(format!("kubectl get pods -l app={DAEMON_SET} -o json")).try_run() else { return };
         let listed: Value = output.stdout.parse().unwrap();
 
-        for pod in items(&listed) {
+        for pod in &items(&listed) {
             let Some(node) = pod["spec"]["nodeName"].as_str() else { continue };
             let current = self.pods.get(node);
             if self.seen.insert(name(pod)) {

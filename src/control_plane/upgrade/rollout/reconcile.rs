@@ -1,8 +1,9 @@
 //! One reconcile of one DaemonSet.
 //!
 //! It takes a snapshot from the informer cache, ends the in-flight upgrades that are over, updates the pins, and calls
-//! the planner. If the plan changes anything, it checks that the DaemonSet is still the one that was planned for, and then
-//! writes the waves' progress, the revisions' history, the pods' states and the `RolledOut` condition. Pods are replaced last.
+//! the planner. If the plan changes anything, it checks that the DaemonSet is still the one that was planned for, and
+//! then writes the waves' progress, the revisions' history, the pods' states and the `RolledOut` condition. Pods are
+//! replaced last.
 //!
 //! A call about one pod that fails becomes a setback of that pod. Only an error that concerns the whole DaemonSet ends
 //! the reconcile.

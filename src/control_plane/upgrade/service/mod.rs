@@ -1,8 +1,8 @@
 //! Validates upgrade commands and records them in Kubernetes, for the rollout controller to carry out.
 //!
-//! A command requests or withdraws an upgrade or a rollback, requests a pull, or suspends or resumes upgrades on a node. It comes
-//! from the aggregated API or from an agent. The service reads from the API server and never from a cache, so every
-//! replica gives the same answer.
+//! A command requests or withdraws an upgrade or a rollback, requests a pull, or suspends or resumes upgrades on a
+//! node. It comes from the aggregated API or from an agent. The service reads from the API server and never from a
+//! cache, so every replica gives the same answer.
 
 mod events;
 pub(super) mod target;
