@@ -33,7 +33,7 @@ Exit codes: 0 the rollout is complete, 1 it is halted or blocked or the command 
 pub struct Options {
     #[command(flatten)]
     target: Target,
-    /// Also wait for nodes that are offline, suspended or rolled back
+    /// Also wait for nodes that are offline, suspended, rolled back or failing
     #[arg(long)]
     all_nodes: bool,
     /// Wait for the rollout to end; with --watch=false, print its current state and exit

@@ -28,7 +28,7 @@ fn revision_that_crashes_after_the_last_node_is_reported_and_an_undo_repairs_all
     till.wait_for_rollout("Complete: 3 of 3");
 
     set_behaviours(&env.nodes[..1], Behaviour::RestartingImage("lab.local/box:2"));
-    assert_has(&till.wait_for_rollout("1 failing"), "Complete: ");
+    assert_has(&till.wait_for_rollout("1 failing"), "CompleteWhereReachable: ");
     set_behaviours(&env.nodes, Behaviour::RestartingImage("lab.local/box:2"));
     assert_has(&till.wait_for_rollout("3 failing"), "Halted: ");
     env.wait_for_event("RevisionFailed", "has crashed (exit code 3)");

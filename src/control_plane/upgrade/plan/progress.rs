@@ -33,9 +33,9 @@ pub const UNUSABLE: &str = "a deleted pod could not come back at revision ";
 /// The reason of a DaemonSet's `RolledOut` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
-    /// Every node runs the newest revision.
+    /// Every node runs the newest revision, and none fails.
     Complete,
-    /// Only nodes that are offline, suspended or rolled back are left.
+    /// Only nodes that are offline, suspended, rolled back or failing for a cause of their own are left.
     CompleteWhereReachable,
     Progressing,
     Paused,
@@ -230,8 +230,8 @@ fn outcome_unless_halted(
 ) -> Outcome {
     let is_replacing = counts.in_flight + counts.unplanned + counts.without_pod > 0;
     if counts.pending == 0 && !is_replacing {
-        let has_skipped_nodes = counts.offline + counts.suspended + counts.rolled_back > 0;
-        return if has_skipped_nodes { Outcome::CompleteWhereReachable } else { Outcome::Complete };
+        let has_nodes_left = counts.offline + counts.suspended + counts.rolled_back + counts.failing > 0;
+        return if has_nodes_left { Outcome::CompleteWhereReachable } else { Outcome::Complete };
     }
 
     let is_auto = input.policy.strategy == Some(Strategy::Auto);

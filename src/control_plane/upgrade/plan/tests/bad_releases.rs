@@ -81,7 +81,7 @@ fn revision_that_crashes_after_the_last_node_is_halted_for_as_long_as_it_keeps_c
     let mut scenario = Scenario::new(3, &[]);
     scenario.settle();
     scenario.crash_once(0);
-    assert_eq!(scenario.outcome(), Outcome::Complete);
+    assert_eq!(scenario.outcome(), Outcome::CompleteWhereReachable);
     assert!(scenario.message().ends_with(", 1 failing"), "{}", scenario.message());
 
     for _ in 0..5 {
