@@ -5,6 +5,7 @@
 mod admission;
 mod api;
 mod api_failures;
+mod argo_cd;
 mod autonomy;
 mod bad_releases;
 mod certificates;
