@@ -157,6 +157,8 @@ fn node_reboots_offline_twice_and_then_converges() {
     let change_pod = "kubectl annotate --overwrite pods -l app=shop sync=$RANDOM >/dev/null";
     env.sh(format!("{change_pod}; cat /proc/{shell}/root/config/word")).wait_for_output("second");
 
+    // The kubelet can sync its pods some seconds before it reports the node as ready again.
+    node.wait_until_ready();
     sh(format!("holdfast revert --yes --nodes {node}")).ok();
     assert_eq!((kubeconfig(node), shell_of(node, "shop")), (original, shell));
     assert!(!node.file(OBJECTS).exists() && node.is_ready());
