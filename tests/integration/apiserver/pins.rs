@@ -132,15 +132,15 @@ fn pins_and_templates_that_are_deleted_or_damaged_are_written_again() {
     let node = &env.nodes[0];
     let till = start_with_upgrade_available(&env);
     let state = till.rollout_state_name();
+    let templates = wait_for(|| stored_templates(&till), |names| names.len() == 2);
 
     for damage in [
         format!("delete configmap {state}"),
         format!(r#"patch configmap {state} -p '{{"data":{{"ledger.json":"["}}}}'"#),
     ] {
-        let pinned = text(&till.history()[0]["revision"]);
-        let templates = wait_for(|| stored_templates(&till), |names| names.iter().any(|name| name.ends_with(&pinned)));
         sh(format!("{SYSTEM} {damage}; {SYSTEM} delete configmap {}", templates.join(" "))).ok();
         assert_eq!(image_of(&till.delete_pod(node)), "box:1");
+        wait_for(|| stored_templates(&till), |names| *names == templates);
     }
 }
 

@@ -21,24 +21,26 @@ use crate::upgrade_api::policy::Policy;
 
 /// How long a pinned node may be without a pod before the controller looks for a cause, and then looks again.
 const POD_EXPECTED_WITHIN: Timer = Timer::from_secs(TimerName::ReplacementOverdue, 10);
-/// How often a pod of each earlier revision that is pinned is tried.
-const TRIAL_INTERVAL: Timer = Timer::from_secs(TimerName::PinnedTrial, 120);
+/// How often the stored templates are read, and a pod of each earlier revision that is pinned is tried.
+const CHECK_INTERVAL: Timer = Timer::from_secs(TimerName::PinnedTrial, 120);
 
 /// What a worker remembers of these checks.
 #[derive(Default)]
 pub struct PinChecks {
     /// Since when a pinned node has had no pod, or when the cause was last looked for.
     pod_missing_since: Option<Instant>,
-    /// When each earlier revision was last tried.
-    tried_at: BTreeMap<Revision, Instant>,
+    /// When the latest round of checks started.
+    started_at: Option<Instant>,
+    /// The earlier revisions that have been tried in that round.
+    tried: BTreeSet<Revision>,
     /// Those that failed, with the cause.
     pub unusable: BTreeMap<Revision, String>,
 }
 
 impl PinChecks {
-    /// Has every revision tried again, because the DaemonSet has changed.
-    pub fn repeat_trials(&mut self) {
-        self.tried_at.clear();
+    /// Starts the next round without waiting for its time.
+    pub fn repeat(&mut self) {
+        self.started_at = None;
     }
 }
 
@@ -73,6 +75,7 @@ impl Worker {
         }
 
         self.look_for_missing_pods(nodes, stored).await?;
+        self.start_checks_if_due().await?;
         let with_pods = nodes.iter().flat_map(|node| &node.pod).map(|pod| &pod.revision);
         let in_use: Vec<_> =
             with_pods.chain([&revisions.newest.revision]).chain(stored.state.history.0.keys()).collect();
@@ -86,6 +89,18 @@ impl Worker {
         }
         self.try_pinned_revisions(nodes, revisions, &stored.state).await;
         Ok(true)
+    }
+
+    /// Begins with the templates, so that one which was deleted or damaged is written again before its revision is tried.
+    async fn start_checks_if_due(&mut self) -> kube::Result<()> {
+        if self.pin_checks.started_at.is_some_and(|started| started.elapsed() < CHECK_INTERVAL.get()) {
+            return Ok(());
+        }
+        let intact = store::list(&self.context.client, &self.uid).await?;
+        self.templates.stored.retain(|revision| intact.iter().any(|template| template.revision == *revision));
+        self.pin_checks.started_at = Some(Instant::now());
+        self.pin_checks.tried.clear();
+        Ok(())
     }
 
     async fn store_templates(&mut self, revisions: Vec<&Revision>) -> kube::Result<()> {
@@ -130,8 +145,7 @@ impl Worker {
         if stored.exists() {
             self.swap_rollout_state(stored, &stored.state).await?;
         }
-        self.templates.stored.clear();
-        self.pin_checks.repeat_trials();
+        self.pin_checks.repeat();
 
         // After an outage of the servers, Kubernetes would wait for as long again, unless the DaemonSet changes.
         if read_report(&self.daemon_set).is_some() {
@@ -151,17 +165,13 @@ impl Worker {
                 }
             }
         }
-        self.pin_checks.tried_at.retain(|revision, _| samples.contains_key(revision));
+        self.pin_checks.tried.retain(|revision| samples.contains_key(revision));
         self.pin_checks.unusable.retain(|revision, _| samples.contains_key(revision));
 
         for (revision, (target, node)) in samples {
-            if self.pin_checks.tried_at.get(revision).is_some_and(|at| at.elapsed() < TRIAL_INTERVAL.get()) {
+            if !self.pin_checks.tried.insert(revision.clone()) {
                 continue;
             }
-            self.pin_checks.tried_at.insert(revision.clone(), Instant::now());
-            // Its ConfigMap may have been deleted or damaged, so the next reconcile writes it again.
-            self.templates.stored.remove(revision);
-
             match self.trial(revisions).check_creation(target, &node.name, node.pod.as_deref()).await {
                 Ok(_) => drop(self.pin_checks.unusable.remove(revision)),
                 Err(failure) if failure.is_permanent => {

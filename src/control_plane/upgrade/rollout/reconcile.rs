@@ -57,7 +57,7 @@ impl Worker {
             self.templates = templates.filter(|_| policy.is_pinned).unwrap_or_default();
             // The change may have removed the cause.
             self.setbacks.retain(|_| false);
-            self.pin_checks.repeat_trials();
+            self.pin_checks.repeat();
         }
         // Kubernetes' controller has not recorded a revision for this generation yet.
         let Some(revisions) = self.revisions.clone() else { return Ok(Requeue::Busy) };
