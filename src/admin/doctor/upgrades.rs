@@ -49,7 +49,10 @@ fn check_daemon_set(daemon_set: &DaemonSet) -> Option<Problem> {
     let report = read_report(daemon_set)?;
     match report.outcome {
         Outcome::Halted if report.revision_has_failed() => Some(Problem::failure(
-            format!("the newest revision of DaemonSet {namespace}/{name} has failed: {}", report.message),
+            format!(
+                "DaemonSet {namespace}/{name} is halted, because its newest revision has failed: {}",
+                report.message
+            ),
             format!(
                 "see holdfast -n {namespace} status {name}; then roll out a fixed revision, \
                  or run kubectl -n {namespace} rollout undo daemonset/{name}"

@@ -32,7 +32,7 @@ fn revision_that_crashes_after_the_last_node_is_reported_and_an_undo_repairs_all
     set_behaviours(&env.nodes, Behaviour::RestartingImage("lab.local/box:2"));
     assert_has(&till.wait_for_rollout("3 failing"), "Halted: ");
     env.wait_for_event("RevisionFailed", "has crashed (exit code 3)");
-    assert_has(&till.doctor(), "failed: the newest revision of DaemonSet");
+    assert_has(&till.doctor(), "till is halted, because its newest revision has failed");
     assert_eq!(
         [gauge(&env, "revision_failed"), gauge(&env, "failing_nodes"), gauge(&env, "complete")],
         [1.0, 3.0, 0.0]

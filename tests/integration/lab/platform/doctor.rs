@@ -35,7 +35,7 @@ fn faults_of_nodes_and_rollouts_are_named_with_a_fix() {
     env.sh("kubectl create deployment yurt-manager --image lab.local/box:1").ok();
     wait_for_findings(&[
         ("inhibits warning", &other.0, "--force"),
-        ("rollouts failed", "till is halted", "rollout undo"),
+        ("rollouts failed", "till is halted, because its newest revision has failed", "rollout undo"),
         ("controllers failed", "yurt-manager", "scale it to zero"),
         ("kubelets warning", &node.0, "gateway"),
     ]);
