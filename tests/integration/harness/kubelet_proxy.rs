@@ -92,10 +92,15 @@ impl KubeletProxy {
         node.sh(&format!("curl -X {method} {flags} 'https://127.0.0.1:10269{path}'")).stdin(body).reply()
     }
 
+    /// Retries as a kubelet would, because a proxy with an empty cache answers 503 while a busy kube-apiserver is slow.
+    fn read_as_kubelet(&self, path: &str) -> Reply {
+        wait_for(|| self.as_kubelet("GET", path, &Value::Null), |reply| reply.code != 503)
+    }
+
     /// Does what a kubelet's list or watch would do, and returns the pods as the kubelet sees them.
     pub fn list_pods(&self) -> Value {
         let path = format!("/api/v1/pods?fieldSelector=spec.nodeName={}", self.node);
-        self.as_kubelet("GET", &path, &Value::Null).is(200, "PodList")
+        self.read_as_kubelet(&path).is(200, "PodList")
     }
 
     /// Creates a pod of this service account, which may also get tokens for the audience `vault`. Returns the pod.
@@ -131,7 +136,7 @@ impl KubeletProxy {
     /// Writes the pod's status as its kubelet would.
     pub fn report(&self, pod: &Value, address: &str, is_ready: bool) {
         let path = format!("/api/v1/namespaces/{}/pods/{}", self.namespace(), super::name(pod));
-        self.as_kubelet("GET", &path, &Value::Null).is(200, "Pod");
+        self.read_as_kubelet(&path).is(200, "Pod");
 
         let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
         let status = json!({"podIP": address, "podIPs": [{"ip": address}], "conditions": [ready]});
