@@ -96,28 +96,19 @@ fn aggregated(discovery_version: &str) -> Value {
             "verbs": subresource.verbs(),
         })
     });
-    let pods = json!({
-        "resource": "pods",
-        "singularResource": "podupgrade",
-        "responseKind": pod_kind,
-        "scope": "Namespaced",
-        "verbs": Resource::Pods.verbs(),
-        "subresources": subresources,
-    });
-    let histories = json!({
-        "resource": "rollouthistories",
-        "singularResource": "rollouthistory",
-        "responseKind": {"group": GROUP, "version": "v1", "kind": "RolloutHistory"},
-        "scope": "Namespaced",
-        "verbs": Resource::Histories.verbs(),
-    });
-    let sessions = json!({
-        "resource": "sessions",
-        "singularResource": "session",
-        "responseKind": {"group": GROUP, "version": "v1", "kind": "Session"},
-        "scope": "Cluster",
-        "verbs": Resource::Sessions.verbs(),
-    });
+    let describe = |resource: Resource, kind: &str, scope: &str| {
+        json!({
+            "resource": resource.as_str(),
+            "singularResource": kind.to_lowercase(),
+            "responseKind": {"group": GROUP, "version": "v1", "kind": kind},
+            "scope": scope,
+            "verbs": resource.verbs(),
+        })
+    };
+    let mut pods = describe(Resource::Pods, "PodUpgrade", "Namespaced");
+    pods["subresources"] = json!(subresources);
+    let histories = describe(Resource::Histories, "RolloutHistory", "Namespaced");
+    let sessions = describe(Resource::Sessions, "Session", "Cluster");
 
     let version = json!({"version": "v1", "freshness": "Current", "resources": [pods, histories, sessions]});
     json!({

@@ -60,7 +60,13 @@ impl History {
 
     /// The good revision that was released last.
     pub fn last_good(&self) -> Option<&Revision> {
-        let good = self.0.iter().filter(|(_, record)| record.is_good());
+        self.last_good_before(None)
+    }
+
+    /// The same, among the revisions that are older than `limit`, if there is a limit.
+    pub fn last_good_before(&self, limit: Option<&RevisionRecord>) -> Option<&Revision> {
+        let is_older = |record: &RevisionRecord| limit.is_none_or(|limit| record.number < limit.number);
+        let good = self.0.iter().filter(|(_, record)| record.is_good() && is_older(record));
         good.max_by_key(|(_, record)| record.number).map(|(revision, _)| revision)
     }
 }

@@ -107,11 +107,7 @@ impl RolloutState {
     pub fn fallback_for<'a>(&'a self, pod: &PodInfo, history: &'a super::History) -> Option<&'a Revision> {
         let previous = self.pin_of(pod).and_then(|pin| pin.previous.as_ref());
         let usable = previous.filter(|previous| **previous != pod.revision && history.failure(previous).is_none());
-        usable.or_else(|| {
-            let own_number = history.get(&pod.revision).map_or(i64::MAX, |record| record.number);
-            let older = history.0.iter().filter(|(_, record)| record.is_good() && record.number < own_number);
-            older.max_by_key(|(_, record)| record.number).map(|(revision, _)| revision)
-        })
+        usable.or_else(|| history.last_good_before(history.get(&pod.revision)))
     }
 }
 
