@@ -19,11 +19,13 @@ mod service_update;
 mod site;
 mod soak;
 mod tunnel;
+mod uplink;
 
 // What they share.
 mod audit_log;
 mod client;
 mod figure;
+mod filler_service;
 mod object_template;
 mod report;
 mod sampling;
@@ -62,6 +64,7 @@ fn main() {
         "rest" => idle::measure(),
         "cache" => kubelet_proxy::measure(),
         "site" => site::measure(),
+        "uplink" => uplink::measure(),
         "fleet" => large_cluster::measure(),
         "rollout" => rollout::measure(),
         "soak" => soak::run(),

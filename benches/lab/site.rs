@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use crate::figure::Target::AtMost;
 use crate::figure::{Figure, describe_range};
+use crate::filler_service::Filler;
 use crate::harness::kubeadm::on;
 use crate::harness::shop::{self, BACK, FRONT, Sales, in_container, lab};
 use crate::harness::*;
 use crate::sampling::maximum;
 
 const SERVICE_COUNTS: [usize; 2] = [200, 2000];
-const ENDPOINTS_PER_SERVICE: usize = 5;
 const ROUNDS: usize = 3;
 /// Longer than the period at which the kubelet syncs each pod.
 const IDLE_PERIOD: Duration = Duration::from_secs(90);
@@ -28,7 +28,7 @@ pub fn measure() -> Vec<Figure> {
 
     let (mut figures, mut created) = (Vec::new(), 0);
     for count in SERVICE_COUNTS {
-        (created..count).for_each(|number| create_service(&env, number));
+        (created..count).for_each(|number| Filler::new(&env, number).create(&json!({})));
         created = count;
         let name = |what: &str| format!("site, {count} Services: {what}");
 
@@ -51,30 +51,6 @@ pub fn measure() -> Vec<Figure> {
         figures.push(peak_memory(&name("peak MiB of the kubelet proxy, through an offline boot")));
     }
     figures
-}
-
-fn create_service(env: &TestEnv, number: usize) {
-    let name = format!("filler-{number}");
-    let ports = json!([{"name": "http", "port": 80}]);
-    create(&env.path("/api/v1", "services"), &json!({"metadata": {"name": name}, "spec": {"ports": ports}}));
-
-    let endpoint = |replica: usize| {
-        let index = number * ENDPOINTS_PER_SERVICE + replica;
-        let pod = format!("{name}-6d4cf56db6-{replica:05}");
-        json!({
-            "addresses": [format!("10.245.{}.{}", index / 250, 1 + index % 250)],
-            "conditions": {"ready": true, "serving": true, "terminating": false},
-            "nodeName": format!("cloud-{}", index % 100),
-            "targetRef": {"kind": "Pod", "namespace": env.namespace, "name": pod, "uid": format!("{index:036}")},
-        })
-    };
-    let slice = json!({
-        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-        "addressType": "IPv4",
-        "ports": ports,
-        "endpoints": Vec::from_iter((0..ENDPOINTS_PER_SERVICE).map(endpoint)),
-    });
-    create(&env.path("/apis/discovery.k8s.io/v1", "endpointslices"), &slice);
 }
 
 /// A number from a line of one of the proxy's files in `/proc`.
