@@ -33,6 +33,8 @@ rules:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   # Read the addresses that no edge node may claim, the tunnel's NodePort, and the NodePorts that a Service releases.
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
+  # Tell a node when the endpoints of a site-local Service have changed in its site.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   # Report what happened to a pod, a rollout or a node.
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # Read the upgrade strategy and the pod template.

@@ -103,12 +103,14 @@ pub mod entry {
     pub const ADDRESSES: &str = "addresses";
 }
 
-/// Annotations on a Service.
+/// Annotations and labels on a Service.
 pub mod service {
     /// `false` opts the Service out of keeping its NodePorts.
     pub const KEEP_NODE_PORTS: &str = "holdfast.dev/keep-node-ports";
-    /// `site` makes an edge node use only the endpoints in its own site.
+    /// `site` makes an edge node use only the endpoints in its own site. As a label, which Kubernetes copies to the
+    /// Service's EndpointSlices, it also keeps the changes in other sites off the node's link.
     pub const TOPOLOGY: &str = "holdfast.dev/topology";
+    pub const TOPOLOGY_SITE: &str = "site";
     /// OpenYurt's counterpart of [`TOPOLOGY`], whose value is then [`OPENYURT_NODE_POOL`].
     pub const OPENYURT_TOPOLOGY: &str = "openyurt.io/topologyKeys";
     pub const OPENYURT_NODE_POOL: &str = "openyurt.io/nodepool";
@@ -178,6 +180,8 @@ pub mod node {
     pub const OPENYURT_NODE_POOL: &str = "apps.openyurt.io/nodepool";
     /// The label of a node that has the kubelet proxy, by which the DNS DaemonSet selects it.
     pub const OFFLINE_REBOOT: &str = "holdfast.dev/offline-reboot";
+    /// The label that makes a node on a metered link send fewer heartbeats.
+    pub const HEARTBEAT_INTERVAL: &str = "holdfast.dev/heartbeat-interval";
     /// The annotation that keeps an edge node's pods from being evicted while it is offline.
     pub const AUTONOMY: &str = "node.beta.openyurt.io/autonomy";
     /// The annotation that limits how long those pods are kept.

@@ -32,7 +32,7 @@ const LAYERS: [(&str, &[&[&str]]); 5] = [
         &[
             &["node_setup"],
             &["agent", "kubelet_proxy"],
-            &["store", "kubeconfig", "name_servers", "offline_api", "proxy_status", "site_file"],
+            &["store", "kubeconfig", "name_servers", "offline_api", "proxy_status", "site_file", "summary_socket"],
             &["pod_state"],
         ],
     ),

@@ -204,9 +204,22 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     unsigned.ok_or_else(|| "use days, hours, minutes and seconds, such as 90s, 1h30m or 2d".into())
 }
 
+/// Formats a number of seconds for a table, in the largest unit of which it has at least two.
+pub fn format_age(seconds: u64) -> String {
+    let units = [('d', 86400), ('h', 3600), ('m', 60)];
+    let (unit, length) = units.into_iter().find(|(_, length)| seconds / length >= 2).unwrap_or(('s', 1));
+    format!("{}{unit}", seconds / length)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn age_uses_the_largest_unit_of_which_it_has_two() {
+        let ages = [0, 119, 120, 7199, 7200, 172_799, 172_800].map(format_age);
+        assert_eq!(ages, ["0s", "119s", "2m", "119m", "2h", "47h", "2d"]);
+    }
 
     #[test]
     fn day_is_24_hours() {

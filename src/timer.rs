@@ -38,8 +38,13 @@ pub enum TimerName {
     PinnedTrial,
     CacheSweepGrace,
     KubeletProbeTimeout,
+    TrafficReport,
+    BusyHeartbeats,
+    SliceSummaryGrace,
+    PodWatchRenewal,
 }
 
+#[derive(Clone, Copy)]
 pub struct Timer {
     name: TimerName,
     real_value: Duration,

@@ -5,7 +5,7 @@ use kube::Client;
 use kube::api::ListParams;
 use serde::Deserialize;
 
-use super::output::{self, Format, note, print_as, say};
+use super::output::{self, Output, note, print_as, say};
 use super::selection::ListError;
 use crate::tunnel::registry::Session;
 use crate::{keys, parse};
@@ -14,7 +14,8 @@ const EXAMPLES: &str = "\
 Examples:
   holdfast nodes --offline        Which nodes are offline, in which sites, and since when
   holdfast nodes --site shop-17   The nodes of one site
-  holdfast nodes -l ring=canary   The nodes with a label";
+  holdfast nodes -l ring=canary   The nodes with a label
+  holdfast nodes -o wide          Also the bytes on each node's link";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -31,9 +32,9 @@ pub struct Options {
     /// Show only the nodes whose agent is not connected, the longest outage first
     #[arg(long)]
     offline: bool,
-    /// Print a SessionList in this format instead of a table
+    /// wide adds the bytes on each node's link to the table; json and yaml print a SessionList
     #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<Output>,
 }
 
 impl Options {
@@ -64,7 +65,7 @@ pub async fn run(options: Options, client: Client) -> anyhow::Result<()> {
         selected.sort_by_key(|(_, session)| session.status.since.clone());
     }
 
-    if let Some(format) = options.output {
+    if let Some(format) = options.output.and_then(Output::format) {
         list["items"] = selected.iter().map(|(index, _)| list["items"][index].clone()).collect();
         return print_as(format, &list);
     }
@@ -77,11 +78,17 @@ pub async fn run(options: Options, client: Client) -> anyhow::Result<()> {
         return Ok(());
     }
 
-    let header = Session::COLUMNS.map(|name| name.to_uppercase().replace(' ', "-"));
-    let mut rows = vec![Vec::from(header)];
-    rows.extend(selected.iter().map(|(_, session)| Vec::from(session.cells())));
+    let mut rows = vec![[&Session::COLUMNS[..], &Session::WIDE_COLUMNS].concat().into_iter().map(heading).collect()];
+    rows.extend(selected.iter().map(|(_, session)| [&session.cells()[..], &session.wide_cells()].concat()));
+    if options.output.is_none() {
+        rows.iter_mut().for_each(|row| row.truncate(Session::COLUMNS.len()));
+    }
     for line in output::table(&rows)? {
         say(&line);
     }
     Ok(())
+}
+
+fn heading(column: &str) -> String {
+    column.to_uppercase().replace(' ', "-")
 }

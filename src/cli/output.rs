@@ -27,6 +27,25 @@ pub enum Format {
     Yaml,
 }
 
+/// The values of `--output` for a command whose table has further columns.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Output {
+    Wide,
+    Json,
+    Yaml,
+}
+
+impl Output {
+    /// `None` for the wide table.
+    pub fn format(self) -> Option<Format> {
+        match self {
+            Self::Wide => None,
+            Self::Json => Some(Format::Json),
+            Self::Yaml => Some(Format::Yaml),
+        }
+    }
+}
+
 /// Writes `text` to standard output unchanged, and exits if that fails.
 ///
 /// A closed pipe, as with `| head`, is no error, so it ends the program without a message.

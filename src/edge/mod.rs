@@ -8,7 +8,7 @@
 //! | [`kubeconfig`] | Part of the kubelet proxy and node setup | Reads and rewrites the kubelet's kubeconfig |
 //! | [`offline_api`] | Part of the kubelet proxy | Decides which pods read the API through it |
 //! | [`name_servers`] | Part of the kubelet proxy and node setup | Gives pods a name server after a boot with no link |
-//! | [`proxy_status`], [`site_file`], [`pod_state`] | Shared | What the components on a node tell each other |
+//! | [`proxy_status`], [`site_file`], [`summary_socket`], [`pod_state`] | Shared | What the components on a node tell each other |
 //! | [`store`] | Part of the kubelet proxy | Keeps its objects on disk |
 //!
 //! An edge node can lose power at any instant, and can stay offline across several releases of Holdfast. Every file
@@ -24,6 +24,7 @@ pub mod pod_state;
 pub mod proxy_status;
 pub(crate) mod site_file;
 pub(crate) mod store;
+mod summary_socket;
 
 /// The loopback port at which the kubelet reaches the kubelet proxy.
 const KUBELET_PROXY_PORT: u16 = 10269;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::KUBELET_PROXY_METRICS_PORT;
 use super::pod_state::PodStates;
 use crate::k8s::{NodeName, Uid};
+use crate::net::counted::Traffic;
 use crate::net::loopback;
 use crate::tunnel::transport::wire::CacheState;
 
@@ -27,6 +28,8 @@ pub struct ProxyStatus {
     pub site: String,
     pub neighbours: Vec<NeighbourStatus>,
     pub cache: CacheState,
+    /// `None` for a proxy of a release that does not count its bytes.
+    pub traffic: Option<Traffic>,
     /// Why pods cannot read the API through the proxy, if they cannot.
     pub pod_api_error: Option<String>,
     /// The pods that should read the API through the proxy.

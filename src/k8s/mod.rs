@@ -12,6 +12,8 @@
 //! | `node_role` | The definition of an edge node, a cloud node and an unclassified node |
 //! | `node_record` | What Holdfast remembers about a node beyond the life of its Node |
 //! | `site` | The nodes that share a LAN |
+//! | `site_slices` | What a node is told about the EndpointSlices that it does not watch |
+//! | `heartbeat` | The label of a node on a metered link |
 //! | `toleration` | Toleration matching and eviction delays |
 //! | `leader`, `replicas` | Leader election and replica discovery, both through Leases |
 //! | `events` | Writing Kubernetes Events |
@@ -23,6 +25,7 @@ mod backoff;
 mod cache;
 mod crash;
 pub mod events;
+pub mod heartbeat;
 mod ids;
 pub mod leader;
 mod node;
@@ -34,6 +37,7 @@ pub mod replicas;
 mod restart;
 pub mod sanitize;
 pub mod site;
+pub mod site_slices;
 mod status_error;
 mod toleration;
 mod watches;
@@ -54,6 +58,7 @@ pub use self::crash::Crash;
 pub use self::ids::{NodeName, ResourceVersion, Revision, Uid};
 pub use self::node::NodeInfo;
 pub use self::node_role::NodeRole;
+pub use self::notifier::KeyedNotifier;
 pub use self::pod::{ContainerInfo, PodInfo, has_finished, pod_network_ips};
 #[cfg(test)]
 pub use self::pod::{StoredUpgradeState, StuckReason};

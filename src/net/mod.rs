@@ -5,6 +5,7 @@
 //! - [`accept`] is the accept loop of a listener, and [`per_address`] limits each client's connections.
 //! - [`interface`] adds an address to the host's loopback interface.
 //! - `socket` wraps a TCP, TLS or Unix connection in one type, [`Socket`].
+//! - [`counted`] counts the bytes on an edge node's link.
 //! - [`connect`] speaks HTTP `CONNECT` on a [`Socket`], as a client and as a proxy.
 //! - [`proxy`] dials through the proxy that the environment names, and `no_proxy` says when not to.
 //! - [`nftables`] keeps a table of firewall rules for as long as this process runs.
@@ -15,6 +16,7 @@
 pub mod accept;
 mod address;
 pub mod connect;
+pub mod counted;
 pub mod interface;
 pub mod loopback;
 pub mod nftables;

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, copy, copy_bidirectional, duplex};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::time::timeout;
 
 use crate::tunnel::registry::peers::{self, PeerKind};
@@ -151,53 +151,6 @@ async fn stream_beyond_the_limit_is_rejected_until_one_ends() {
 
     streams.pop();
     assert_eq!(echo(&registry, b"again").await, b"again");
-}
-
-/// The direction in which a link stops delivering data.
-#[derive(Clone, Copy, Debug)]
-enum LinkFailure {
-    ToServer,
-    ToAgent,
-    BothWays,
-}
-
-#[tokio::test(start_paused = true)]
-async fn idle_link_stays_up_and_both_ends_detect_a_dead_one_within_15_seconds() {
-    // The failures fall at different points of the ping interval.
-    for idle_millis in (600_100..606_000).step_by(500) {
-        for failure in [LinkFailure::ToServer, LinkFailure::ToAgent, LinkFailure::BothWays] {
-            check_link_failure(Duration::from_millis(idle_millis), failure).await;
-        }
-    }
-}
-
-async fn check_link_failure(idle_time: Duration, failure: LinkFailure) {
-    // The test is the network, and copies between the two pipes.
-    let (server_io, mut server_side) = pipe();
-    let (mut agent_side, agent_io) = pipe();
-    let agent = tokio::spawn(http2::serve(agent_io, Limits::AGENT, async |_| Ok(())));
-    let server = tokio::spawn(async {
-        let (_opener, connection) = http2::open(server_io, Limits::AGENT).await.unwrap();
-        connection.await
-    });
-
-    let working_link = copy_bidirectional(&mut server_side, &mut agent_side);
-    assert!(timeout(idle_time, working_link).await.is_err(), "the idle connection was closed");
-
-    let failed_link = async {
-        match failure {
-            LinkFailure::ToServer => drop(copy(&mut server_side, &mut agent_side).await),
-            LinkFailure::ToAgent => drop(copy(&mut agent_side, &mut server_side).await),
-            LinkFailure::BothWays => {}
-        }
-    };
-    let ended = timeout(Duration::from_secs(15), async { tokio::join!(agent, server, failed_link) }).await;
-    let Ok((agent_reason, server_reason, ())) = ended else {
-        panic!("the failure {failure:?} after {idle_time:?} was not detected");
-    };
-    for reason in [agent_reason, server_reason] {
-        assert!(reason.unwrap().to_string().contains("silent"));
-    }
 }
 
 #[tokio::test]

@@ -15,6 +15,8 @@ use serde_json::Value;
 use super::{PodUpgrade, UpgradeCommand};
 use crate::k8s::StatusError;
 use crate::k8s::site::Site;
+use crate::k8s::site_slices::SliceSummaries;
+use crate::net::counted::Traffic;
 use crate::tunnel::transport::wire::CacheState;
 
 /// The limit in bytes for a [`ToAgent`] message. It leaves room for the most pods that a node can have.
@@ -59,9 +61,25 @@ pub enum ToServer {
     Disk { error: Option<String> },
     /// The state of the kubelet proxy's cache, or `None` if no kubelet proxy answers. It is sent whenever that changes.
     Cache { state: Option<CacheState> },
+    /// Asks for [`ToAgent::Slices`].
+    FollowSlices,
+    /// It is sent when the stream opens, and then at intervals.
+    Traffic(TrafficReport),
     /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
+}
+
+/// The bytes on a node's link.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TrafficReport {
+    pub tunnel: Traffic,
+    /// `None` if no kubelet proxy counts.
+    pub api: Option<Traffic>,
+    /// What no earlier report to any server has included.
+    pub new_tunnel_bytes: u64,
+    pub new_api_bytes: u64,
 }
 
 /// A message from a server on the control stream.
@@ -72,6 +90,10 @@ pub enum ToAgent {
     Pods { digest: String, pods: Vec<Value> },
     /// The node's site. It is sent when the stream opens, and whenever it changes.
     Site { site: Site },
+    /// The summaries that have changed. The first such message of a stream has all of them.
+    Slices { changes: SliceSummaries },
+    /// The node's heartbeat interval has changed. It is `None` when the stream opens.
+    HeartbeatInterval { seconds: Option<u16> },
     /// The result of the command with this `id`.
     Reply { id: u64, result: Result<Box<PodUpgrade>, StatusError> },
     /// A message from a newer version, which is ignored.

@@ -64,6 +64,7 @@ pub async fn examine(client: &Client, own_namespace: Option<&str>) -> anyhow::Re
         ("sessions", "every edge node that is ready has an agent connected", nodes::check_sessions(cluster)),
         ("clocks", "the nodes' clocks are correct", node_health::check_clocks(cluster)),
         ("disks", "no connected edge node fails to write to its disk", node_health::check_disks(cluster)),
+        ("heartbeats", "every heartbeat interval is valid and works", node_health::check_heartbeats(cluster)),
         ("addresses", "no edge node shares its address", Ok(nodes::check_addresses(&cluster.nodes))),
         ("kubelets", "kube-apiserver reaches the kubelets", kubelets::check(cluster).await),
         ("gateways", "every gateway of the DaemonSet is connected", Ok(kubelets::check_gateways(cluster))),

@@ -1,4 +1,4 @@
-//! Checks the machines themselves: their clocks and their disks.
+//! Checks the machines themselves: their clocks, their disks and their heartbeats.
 //!
 //! A node's clock shows in its kubelet's Lease. The kubelet sets `renewTime` by the node's clock, and kube-apiserver
 //! dates the same write by its own in `managedFields`. So the check needs neither a tunnel session nor a correct clock
@@ -14,7 +14,8 @@ use kube::{Api, Client, ResourceExt};
 use super::Snapshot;
 use super::finding::{CheckResult, Problem, summarize};
 use crate::edge::node_setup::{MAX_CLOCK_SKEW, describe_skew};
-use crate::k8s::NodeInfo;
+use crate::k8s::{NodeInfo, heartbeat};
+use crate::keys::node::HEARTBEAT_INTERVAL;
 
 const SET_THE_CLOCK: &str = "set the clock on each of these nodes, and turn on time synchronization, \
                              such as with timedatectl set-ntp true";
@@ -68,6 +69,34 @@ pub fn check_disks(cluster: &Snapshot) -> CheckResult {
         ),
         "free disk space under /var/lib on each of these nodes, or repair its file system; the writes are then retried",
     )])
+}
+
+/// Holdfast ignores a heartbeat interval that is not valid, or with which the node has been marked as not ready.
+pub fn check_heartbeats(cluster: &Snapshot) -> CheckResult {
+    let invalid = cluster.nodes.iter().filter_map(|node| {
+        let error = heartbeat::parse_interval(node.labels.get(HEARTBEAT_INTERVAL)?).err()?;
+        Some(format!("{} ({error})", node.name))
+    });
+    let sessions = cluster.sessions()?.iter().filter(|session| session.status.heartbeat_interval_too_long);
+    let too_long = sessions.filter_map(|session| session.metadata.name.clone());
+
+    let mut problems = Vec::new();
+    if let Some(names) = summarize(invalid) {
+        problems.push(Problem::warning(
+            format!("the label {HEARTBEAT_INTERVAL} is ignored on these nodes: {names}"),
+            "set it to a duration such as 30s, or remove it",
+        ));
+    }
+    if let Some(names) = summarize(too_long) {
+        problems.push(Problem::warning(
+            format!(
+                "these nodes were marked as not ready with their label {HEARTBEAT_INTERVAL}, and now ignore it: {names}"
+            ),
+            "shorten the interval; or raise kube-controller-manager's --node-monitor-grace-period to 30s more than it, \
+             and then remove the label and set it again",
+        ));
+    }
+    Ok(problems)
 }
 
 /// False if the sessions are unknown.

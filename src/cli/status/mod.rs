@@ -14,7 +14,7 @@ use kube::api::ListParams;
 use serde_json::json;
 
 use super::kube_flags::Scope;
-use super::output::{self, Format, note, print_as, say};
+use super::output::{self, Format, Output, note, print_as, say};
 use super::selection::{self, Selection};
 use crate::keys;
 use crate::upgrade_api::{Phase, PodUpgrade};
@@ -53,24 +53,13 @@ pub struct Options {
     output: Option<Output>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Output {
-    Wide,
-    Json,
-    Yaml,
-}
-
 pub async fn run(options: Options, scope: Scope) -> anyhow::Result<()> {
     let selection = match &options.daemon_set {
         Some(name) => Selection::of_daemon_set(&scope, name).await?,
         None => Selection::all(&scope),
     };
     let pods = selection.list().await?;
-    let format = match options.output {
-        Some(Output::Json) => Some(Format::Json),
-        Some(Output::Yaml) => Some(Format::Yaml),
-        Some(Output::Wide) | None => None,
-    };
+    let format = options.output.and_then(Output::format);
     if pods.is_empty() && format.is_none() {
         note(&format!("No pods of a managed DaemonSet were found {}.", scope.describe()));
     }

@@ -3,15 +3,13 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::parse::format_age;
 use crate::tunnel::registry::Session;
 use crate::upgrade_api::PodUpgrade;
 
 const POD_COLUMNS: [&str; 8] = ["Name", "Node", "DaemonSet", "Phase", "Current", "Target", "Age", "Message"];
 /// The columns that `-o wide` adds.
 const WIDE_POD_COLUMNS: [&str; 2] = ["Images", "Requested By"];
-
-/// The units of the column `Age` above seconds, each with its length in seconds.
-const AGE_UNITS: [(char, i64); 3] = [('d', 86400), ('h', 3600), ('m', 60)];
 
 /// A table of `pods`. `row_object` renders the object that each row carries.
 pub(super) fn of_pods(pods: &[PodUpgrade], row_object: impl Fn(&PodUpgrade) -> Value, metadata: Value) -> Value {
@@ -20,8 +18,9 @@ pub(super) fn of_pods(pods: &[PodUpgrade], row_object: impl Fn(&PodUpgrade) -> V
 }
 
 pub(super) fn of_sessions(sessions: &[Session]) -> Value {
-    let rows = sessions.iter().map(|session| json!({"cells": session.cells(), "object": session}));
-    table(&Session::COLUMNS, &[], rows.collect(), json!({}))
+    let cells = |session: &Session| [&session.cells()[..], &session.wide_cells()].concat();
+    let rows = sessions.iter().map(|session| json!({"cells": cells(session), "object": session}));
+    table(&Session::COLUMNS, &Session::WIDE_COLUMNS, rows.collect(), json!({}))
 }
 
 fn table(columns: &[&str], wide_columns: &[&str], rows: Vec<Value>, metadata: Value) -> Value {
@@ -53,31 +52,10 @@ fn pod_cells(PodUpgrade { metadata, status, .. }: &PodUpgrade) -> Value {
         status.phase,
         status.current_revision,
         status.target_revision,
-        format_age(age_seconds),
+        // The age is negative if kube-apiserver's clock is ahead of this one.
+        format_age(age_seconds.try_into().unwrap_or(0)),
         status.message,
         images.join(","),
         status.requested_by,
     ])
-}
-
-/// Formats an age in the largest unit of which it has at least two.
-fn format_age(seconds: i64) -> String {
-    for (unit, unit_seconds) in AGE_UNITS {
-        let count = seconds / unit_seconds;
-        if count >= 2 {
-            return format!("{count}{unit}");
-        }
-    }
-
-    // The age is negative if kube-apiserver's clock is ahead of this one.
-    format!("{}s", seconds.max(0))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn age_uses_the_largest_unit_of_which_it_has_two() {
-        let ages = [-5, 119, 120, 7199, 7200, 172_799, 172_800].map(super::format_age);
-        assert_eq!(ages, ["0s", "119s", "2m", "119m", "2h", "47h", "2d"]);
-    }
 }

@@ -4,9 +4,10 @@
 //!
 //! - The server sends the node's pods whenever they change. The agent first reports the digest of the list that it has,
 //!   so a reconnect transfers no list unless something has changed.
-//! - The server sends the members of the node's site whenever they change.
+//! - The server sends the members of the node's site whenever they change, and its heartbeat interval.
+//! - The server sends the summaries of the site's EndpointSlices, if the agent asks for them.
 //! - The agent forwards the on-site operator's upgrade commands. They can affect only the pods of the agent's own node.
-//! - The agent reports when an inhibit file blocks upgrades on its node, and the state of its disk and its cache.
+//! - The agent reports when an inhibit file blocks upgrades on its node, and the state of its disk, its cache and its link.
 //!
 //! An edge node is not trusted, so both its lists and its commands are rate-limited.
 
@@ -23,12 +24,15 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, info_span, warn};
 
-use super::agent_pods;
+use super::slice_index::SliceIndex;
+use super::{agent_pods, node_metrics};
 use crate::control_plane::node::kubelet_port::{self, Claim};
 use crate::control_plane::upgrade::{Caller, UpgradeService};
+use crate::k8s::site_slices::{self, SliceSummaries};
 use crate::k8s::{InformerCache, NodeName, describe_error};
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::server::SessionHandler;
+use crate::tunnel::transport::Keepalive;
 use crate::tunnel::transport::http2::Opener;
 use crate::tunnel::transport::wire::{self, path};
 use crate::upgrade_api::UpgradeCommand;
@@ -42,6 +46,8 @@ const MAX_LIST_INTERVAL: Timer = Timer::from_secs(TimerName::PodListInterval, 6)
 const LIST_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// The delay before a change of the site is sent. It limits the rate, since a neighbour can change its own address at will.
 const SITE_INTERVAL: Duration = Duration::from_secs(2);
+/// The delay before summaries of slices are sent, in which further changes can join them.
+const SLICES_INTERVAL: Duration = Duration::from_millis(200);
 /// The pause after each command.
 const COMMAND_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -50,7 +56,12 @@ const COMMAND_INTERVAL: Duration = Duration::from_millis(50);
 /// The handler starts a task that serves the control stream and maintains the node's kubelet port override. The task
 /// runs on the runtime that called this function, so that lists of pods neither delay the tunnel's thread nor fragment
 /// its memory.
-pub fn session_handler(cache: Arc<InformerCache>, upgrades: Arc<UpgradeService>, port_claim: Claim) -> SessionHandler {
+pub fn session_handler(
+    cache: Arc<InformerCache>,
+    slices: Arc<SliceIndex>,
+    upgrades: Arc<UpgradeService>,
+    port_claim: Claim,
+) -> SessionHandler {
     let runtime = tokio::runtime::Handle::current();
     Box::new(move |node, opener| {
         let span = info_span!("agent_session", %node);
@@ -58,9 +69,14 @@ pub fn session_handler(cache: Arc<InformerCache>, upgrades: Arc<UpgradeService>,
             kubelet_port::keep_override(upgrades.client.clone(), cache.clone(), port_claim.clone(), node.clone());
         let session = AgentSession {
             cache: cache.clone(),
+            slices: slices.clone(),
             upgrades: upgrades.clone(),
             node,
             agent_digest: None,
+            follows_slices: false,
+            slices_due: None,
+            agent_slices: None,
+            heartbeat_interval: None,
             list_throttle: ListThrottle::new(Instant::now()),
         };
 
@@ -72,11 +88,17 @@ pub fn session_handler(cache: Arc<InformerCache>, upgrades: Arc<UpgradeService>,
 
 struct AgentSession {
     cache: Arc<InformerCache>,
+    slices: Arc<SliceIndex>,
     upgrades: Arc<UpgradeService>,
     node: NodeName,
     /// The digest of the list of pods that the agent has. It is `None` until the agent has reported it.
     agent_digest: Option<String>,
     list_throttle: ListThrottle,
+    follows_slices: bool,
+    slices_due: Option<Instant>,
+    /// The summaries that the agent has, once any have been sent.
+    agent_slices: Option<SliceSummaries>,
+    heartbeat_interval: Option<Duration>,
 }
 
 impl AgentSession {
@@ -98,16 +120,26 @@ impl AgentSession {
         let mut is_list_current = false;
         let mut site_changed = self.cache.site_changed.subscribe(&self.node);
         let mut site_due = Some(Instant::now());
+        let mut slices_changed = self.slices.changed.subscribe(&self.node);
+        node_changed.mark_changed();
 
         loop {
             let should_list = !is_list_current && self.agent_digest.is_some();
             tokio::select! {
-                _ = node_changed.changed() => is_list_current = false,
+                _ = node_changed.changed() => {
+                    is_list_current = false;
+                    Box::pin(self.apply_heartbeat_interval(&opener.keepalive, &mut writer)).await?;
+                }
+                _ = slices_changed.changed() => self.schedule_slices(),
+                Some(()) = OptionFuture::from(self.slices_due.map(|due| Box::pin(sleep_until(due)))) => {
+                    Box::pin(self.send_slices(&mut writer)).await?;
+                }
                 _ = site_changed.changed(), if site_due.is_none() => site_due = Some(Instant::now() + SITE_INTERVAL),
                 Some(()) = OptionFuture::from(site_due.map(|due| Box::pin(sleep_until(due)))) => {
                     site_due = None;
                     site_changed.mark_unchanged();
                     Box::pin(self.send_site(&mut writer)).await?;
+                    self.schedule_slices();
                 }
                 () = sleep_until(self.list_throttle.next_allowed), if should_list => {
                     is_list_current = Box::pin(self.send_pods(&mut writer)).await?;
@@ -131,6 +163,14 @@ impl AgentSession {
             ToServer::Inhibited { since } => self.upgrades.registry.note_inhibition(&self.node, since),
             ToServer::Disk { error } => self.upgrades.registry.note_disk_error(&self.node, error.as_deref()),
             ToServer::Cache { state } => self.upgrades.registry.note_cache(&self.node, state),
+            ToServer::FollowSlices => {
+                self.follows_slices = true;
+                self.schedule_slices();
+            }
+            ToServer::Traffic(report) => {
+                self.upgrades.registry.note_traffic(&self.node, report.tunnel, report.api);
+                node_metrics::count_traffic(&report);
+            }
             ToServer::Unknown => {}
         }
         Ok(())
@@ -166,6 +206,40 @@ impl AgentSession {
     async fn send_site(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> std::io::Result<()> {
         let Some(site) = self.cache.site_of(&self.node) else { return Ok(()) };
         wire::send(writer, &ToAgent::Site { site }).await
+    }
+
+    /// Makes both ends of the connection ping no more often than the node sends heartbeats.
+    async fn apply_heartbeat_interval(
+        &mut self,
+        keepalive: &Keepalive,
+        writer: &mut (impl AsyncWrite + Unpin),
+    ) -> std::io::Result<()> {
+        let interval = self.cache.node(&self.node).and_then(|node| node.heartbeat_interval());
+        if std::mem::replace(&mut self.heartbeat_interval, interval) == interval {
+            return Ok(());
+        }
+
+        keepalive.set_interval(interval);
+        let seconds = interval.map(|interval| interval.as_secs_f64().ceil() as u16);
+        wire::send(writer, &ToAgent::HeartbeatInterval { seconds }).await
+    }
+
+    fn schedule_slices(&mut self) {
+        if self.follows_slices {
+            self.slices_due.get_or_insert(Instant::now() + SLICES_INTERVAL);
+        }
+    }
+
+    async fn send_slices(&mut self, writer: &mut (impl AsyncWrite + Unpin)) -> std::io::Result<()> {
+        self.slices_due = None;
+        let Some(summaries) = self.slices.summaries_for(&self.node) else { return Ok(()) };
+        if self.agent_slices.as_ref() == Some(&summaries) {
+            return Ok(());
+        }
+
+        let changes = site_slices::changes(&self.agent_slices.take().unwrap_or_default(), &summaries);
+        self.agent_slices = Some(summaries);
+        wire::send(writer, &ToAgent::Slices { changes }).await
     }
 
     /// Lists the node's pods, and sends them unless the agent has that list. Returns whether its list is now current.

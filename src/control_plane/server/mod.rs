@@ -18,6 +18,7 @@ mod http;
 mod node_metrics;
 mod options;
 mod publish;
+mod slice_index;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -157,7 +158,9 @@ impl Replica {
         let (claim_sender, port_claim) = watch::channel(None);
         let authenticator =
             TunnelAuthenticator { client: self.client.clone(), cache: self.cache.clone(), trust: self.trust.clone() };
-        let handler = agent_session::session_handler(self.cache.clone(), self.upgrades.clone(), port_claim.clone());
+        let slices = slice_index::SliceIndex::start(tasks, &self.client, self.cache.clone());
+        let handler =
+            agent_session::session_handler(self.cache.clone(), slices, self.upgrades.clone(), port_claim.clone());
         let listener = Listener::new(self.registry.clone(), self.credentials.clone(), authenticator, handler);
         let live_replicas = replicas::watch(tasks, &self.client);
 

@@ -1,8 +1,10 @@
 //! The agent's end of the control stream, which lasts as long as its connection is the newest.
 //!
 //! Two loops share the stream. One receives the node's pods and the server's replies. The other delivers the requests
-//! in the outbox, and reports changes of the inhibit directory. Only one request is in flight at a time,
+//! in the outbox, and reports on the node. Only one request is in flight at a time,
 //! so each reply belongs to the request that was sent last.
+
+use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -17,16 +19,17 @@ use crate::disk;
 use crate::edge::proxy_status::ProxyStatus;
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::wire::CacheState;
-use crate::tunnel::transport::{Stream, wire};
+use crate::tunnel::transport::{Keepalive, Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};
 use crate::upgrade_api::{UpgradeCommand, Verb};
 
 /// This only keeps `holdfast doctor` informed. Each approval reads the inhibit directory itself.
 const INHIBIT_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::InhibitPoll, 10);
+const TRAFFIC_INTERVAL: Timer = Timer::from_secs(TimerName::TrafficReport, 600);
 
 /// Serves the control stream until it fails.
 #[instrument(name = "control_stream", skip_all)]
-pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
+pub async fn serve(agent: &Agent, stream: Stream, keepalive: &Keepalive) -> anyhow::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let digest = agent.pods.list().map(|list| list.digest.clone()).unwrap_or_default();
     wire::send(&mut writer, &ToServer::PodListDigest { digest }).await?;
@@ -41,16 +44,26 @@ pub async fn serve(agent: &Agent, stream: Stream) -> anyhow::Result<()> {
         reported_cache: None,
     };
     tokio::select! {
-        result = receive(agent, reader, reply_sender) => result,
+        result = receive(agent, reader, reply_sender, keepalive) => result,
         result = sender.run() => result,
     }
 }
 
-async fn receive(agent: &Agent, mut reader: ReadHalf<Stream>, replies: mpsc::Sender<Reply>) -> anyhow::Result<()> {
+async fn receive(
+    agent: &Agent,
+    mut reader: ReadHalf<Stream>,
+    replies: mpsc::Sender<Reply>,
+    keepalive: &Keepalive,
+) -> anyhow::Result<()> {
+    let slices = agent.slices.feed();
     loop {
         match wire::receive(&mut reader, MAX_POD_LIST_BYTES).await? {
             ToAgent::Pods { digest, pods } => agent.pods.replace(digest, pods).await,
             ToAgent::Site { site } => agent.site.replace(site),
+            ToAgent::Slices { changes } => slices.apply(changes),
+            ToAgent::HeartbeatInterval { seconds } => {
+                keepalive.set_interval(seconds.map(|seconds| Duration::from_secs(seconds.into())));
+            }
             ToAgent::Reply { result, .. } => replies.send(result).await?,
             ToAgent::Unknown => {}
         }
@@ -72,8 +85,16 @@ impl Sender<'_> {
     async fn run(mut self) -> anyhow::Result<()> {
         let mut inhibit_poll = interval(INHIBIT_POLL_INTERVAL.get());
         inhibit_poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut traffic_report = interval(TRAFFIC_INTERVAL.get());
+        traffic_report.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut follows_slices = false;
         loop {
             tokio::select! {
+                () = self.agent.slices.until_wanted(), if !follows_slices => {
+                    follows_slices = true;
+                    wire::send(&mut self.writer, &ToServer::FollowSlices).await?;
+                }
+                _ = traffic_report.tick() => self.report_traffic().await?,
                 (id, entry) = self.agent.outbox.next() => self.deliver(id, entry).await?,
                 _ = inhibit_poll.tick() => {
                     self.report_inhibit_change().await?;
@@ -113,6 +134,11 @@ impl Sender<'_> {
             wire::send(&mut self.writer, &ToServer::Cache { state }).await?;
         }
         Ok(())
+    }
+
+    async fn report_traffic(&mut self) -> anyhow::Result<()> {
+        let api = ProxyStatus::fetch().await.ok().and_then(|status| status.traffic);
+        Ok(wire::send(&mut self.writer, &ToServer::Traffic(self.agent.traffic.next_report(api))).await?)
     }
 
     /// Sends one request. It stays in the outbox if the server's answer is a temporary failure.

@@ -13,6 +13,7 @@ use tracing::info;
 
 use super::kube_proxy_bypass::KubeProxyBypass;
 use crate::keys;
+use crate::net::counted::TrafficCounter;
 use crate::net::proxy::Proxy;
 use crate::net::tcp::first_success;
 use crate::net::{Address, Socket};
@@ -49,13 +50,13 @@ struct Credentials {
 
 impl Dialer {
     /// Connects to a server, and authenticates as this node.
-    pub(super) async fn connect(&self) -> anyhow::Result<dial::Connection> {
+    pub(super) async fn connect(&self, traffic: &TrafficCounter) -> anyhow::Result<dial::Connection> {
         let credentials = self.credentials()?;
         let authenticate = |socket, address: Address| {
             let tls = credentials.tls.clone();
             let hello = Hello { token: credentials.token.clone(), ..Default::default() };
             async move {
-                let (connection, node) = dial::greet(socket, &address, tls, hello).await?;
+                let (connection, node) = dial::greet(traffic.count(socket), &address, tls, hello).await?;
                 info!(%address, node, "connected");
                 Ok(connection)
             }

@@ -9,6 +9,7 @@
 //! ```text
 //! pods.json    the node's pods, as a server last sent them
 //! site.json    the other nodes of its site, which the kubelet proxy reads
+//! slices.sock  where the kubelet proxy learns which EndpointSlices have changed in the site
 //! requests/    the on-site operator's requests that no server has answered yet
 //! inhibit/     files with which programs on the node postpone upgrades
 //! ```
@@ -23,7 +24,8 @@
 //! | `control.rs` | Receives the node's pods, and delivers queued requests |
 //! | `local_api/` | The HTTP API on loopback |
 //! | `pod_view.rs` | Derives a pod's upgrade status from the stored list and the queued requests |
-//! | `pods.rs`, `site.rs`, `outbox.rs`, `inhibit.rs` | The parts of the state directory |
+//! | `traffic.rs` | Reports the bytes on the node's link |
+//! | `pods.rs`, `site.rs`, `slices.rs`, `outbox.rs`, `inhibit.rs` | The parts of the state directory |
 
 mod approval;
 mod control;
@@ -36,6 +38,8 @@ mod pod_view;
 pub(crate) mod pods;
 mod ports;
 mod site;
+mod slices;
+mod traffic;
 mod uplink;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -53,9 +57,11 @@ use self::outbox::Outbox;
 use self::pods::Pods;
 pub use self::ports::AllowedPorts;
 use self::site::SiteWriter;
+use self::slices::SliceRelay;
+use self::traffic::TrafficReporter;
 use self::uplink::ConnectionStatus;
 use crate::disk;
-use crate::edge::{KUBELET_PROXY_METRICS_PORT, site_file};
+use crate::edge::{KUBELET_PROXY_METRICS_PORT, site_file, summary_socket};
 use crate::net::loopback;
 
 /// Some Windows editors start a text file with this.
@@ -92,6 +98,8 @@ pub struct Options {
 struct Agent {
     pods: Pods,
     site: SiteWriter,
+    slices: SliceRelay,
+    traffic: TrafficReporter,
     outbox: Outbox,
     connection: ConnectionStatus,
     ports: AllowedPorts,
@@ -106,6 +114,8 @@ impl Agent {
         Ok(Self {
             pods: Pods::open(state_dir.join(PODS_FILE)),
             site: SiteWriter::new(state_dir.join(site_file::NAME)),
+            slices: SliceRelay::new(state_dir.join(summary_socket::NAME)),
+            traffic: TrafficReporter::default(),
             outbox: Outbox::open(state_dir.join(REQUESTS_DIR))?,
             connection: ConnectionStatus::default(),
             ports,
@@ -141,6 +151,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         () = uplink::run(agent.clone(), options.dialer) => {}
         () = agent.pods.retry_failed_saves() => {}
         () = agent.site.run() => {}
+        () = agent.slices.run() => {}
         ended = &mut api_task => bail!("the local API stopped: {ended:?}"),
         () = stop.cancelled() => {}
     }
@@ -159,12 +170,14 @@ pub fn prepare_state_dir(state_dir: &Path) -> anyhow::Result<PathBuf> {
 pub fn clear_state_dir(state_dir: &Path) -> anyhow::Result<()> {
     let pods_removed = disk::ignore_not_found(std::fs::remove_file(state_dir.join(PODS_FILE)));
     let site_removed = disk::ignore_not_found(std::fs::remove_file(state_dir.join(site_file::NAME)));
+    let socket_removed = disk::ignore_not_found(std::fs::remove_file(state_dir.join(summary_socket::NAME)));
     let requests_removed = disk::ignore_not_found(std::fs::remove_dir_all(state_dir.join(REQUESTS_DIR)));
     // Inhibit files belong to the on-site operator, so their directory is removed only if it is empty.
     let _ = std::fs::remove_dir(state_dir.join(INHIBIT_DIR));
 
     pods_removed
         .and(site_removed)
+        .and(socket_removed)
         .and(requests_removed)
         .with_context(|| format!("cannot clear {}", state_dir.display()))
 }

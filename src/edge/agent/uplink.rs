@@ -93,7 +93,7 @@ pub async fn run(agent: Arc<Agent>, dialer: Dialer) {
     let mut newest = ConnectionHandle::default();
     let mut last_logged_error = String::new();
     loop {
-        match dialer.connect().await {
+        match dialer.connect(&agent.traffic.tunnel).await {
             Ok(connection) => {
                 let connected_at = Instant::now();
                 newest.superseded.cancel();
@@ -141,7 +141,8 @@ async fn serve_stream(agent: Arc<Agent>, handle: ConnectionHandle, incoming: Inc
         path::APPROVAL => approval::serve(&agent, incoming.accept()?).await,
         path::CONTROL => {
             let _reconnect_when_done = handle.needs_replacement.drop_guard();
-            let serving = control::serve(&agent, incoming.accept()?);
+            let keepalive = incoming.keepalive.clone();
+            let serving = control::serve(&agent, incoming.accept()?, &keepalive);
             handle.superseded.run_until_cancelled(serving).await.unwrap_or(Ok(()))
         }
         path::MOVE => {

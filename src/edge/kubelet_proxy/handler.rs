@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use bytes::Bytes;
-use futures::TryFutureExt;
-use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, HOST};
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HOST};
 use http::request::Parts;
 use http::uri::InvalidUri;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderMap, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use serde_json::Value;
@@ -20,22 +19,21 @@ use tokio::time::Instant;
 use tracing::debug;
 
 use super::csi_node_writes::is_csi_node_write;
+use super::heartbeats::Heartbeat;
 use super::kubelet_view::{KubeletView, RawList};
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
 use super::site::SiteState;
 use super::status_writes::{StatusWrite, announces_shutdown};
-use super::upstream::{Identity, Upstream};
+use super::upstream::{GZIP, Identity, Upstream};
 use crate::disk;
 use crate::edge::store::{Origin, Store};
-use crate::k8s::sanitize;
 
 /// More than kube-apiserver accepts in a request, or stores for one object.
 pub const MAX_OBJECT_SIZE: usize = 8 << 20;
 /// Far more than any list that a working kubelet reads.
 const MAX_LIST_SIZE: usize = 256 << 20;
-const NODE_LEASES_PATH: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 pub struct Proxy {
     pub store: Arc<Store>,
@@ -58,16 +56,19 @@ impl Proxy {
 
         let info = RequestInfo::parse(&head.method, &head.uri, &body);
         let status_write = StatusWrite::parse(&head.method, head.uri.path(), &body);
-        let is_heartbeat = head.method != Method::GET && head.uri.path().starts_with(NODE_LEASES_PATH);
+        let heartbeat = Heartbeat::parse(&head.method, head.uri.path(), &body);
+        if let Some(response) = heartbeat.and_then(|heartbeat| self.skip_heartbeat(heartbeat, &head.headers, &body)) {
+            REQUESTS.with_label_values(&["proxy"]).inc();
+            return response;
+        }
+
+        let started = Instant::now();
         let Ok(request) = upstream_request(head, body, info.as_ref()) else {
             return response::error(StatusCode::BAD_REQUEST, "the path is not valid");
         };
 
         let forwarded = match (&info, &status_write) {
-            (Some(info), _) if info.verb == Verb::Watch => {
-                // Nothing is sent until this future is awaited, which some watches never do.
-                self.forward_watch(info, self.upstream.send(identity, request).map_ok(sanitized)).await
-            }
+            (Some(info), _) if info.verb == Verb::Watch => self.forward_watch(info, identity, request).await,
             (Some(info), _) => self.forward_read(info, identity, request).await,
             (None, Some(write)) => self.forward_status_write(write, identity, request).await,
             (None, None) if is_csi_node_write(request.method(), request.uri().path()) => {
@@ -89,8 +90,25 @@ impl Proxy {
 
         debug!(source, status = response.status().as_u16(), "answered");
         REQUESTS.with_label_values(&[source]).inc();
-        HEARTBEATS.inc_by(u64::from(is_heartbeat && response.status().is_success()));
+        if let Some(heartbeat) = heartbeat {
+            let has_succeeded = response.status().is_success();
+            HEARTBEATS.inc_by(u64::from(has_succeeded && heartbeat != Heartbeat::Status));
+            self.view.heartbeats.lock().note_forwarded(heartbeat, has_succeeded, started);
+        }
         response
+    }
+
+    /// Answers a heartbeat, unless it must be forwarded.
+    fn skip_heartbeat(&self, heartbeat: Heartbeat, headers: &HeaderMap, body: &Bytes) -> Option<Response<Body>> {
+        let mut heartbeats = self.view.heartbeats.lock();
+        if !self.upstream.is_online() {
+            heartbeats.note_failure();
+        }
+
+        let content_type = if heartbeat == Heartbeat::Renewal { headers.get(CONTENT_TYPE)?.clone() } else { JSON };
+        let mut response = Response::new(response::full_body(heartbeats.skip(heartbeat, body, Instant::now())?));
+        response.headers_mut().insert(CONTENT_TYPE, content_type);
+        Some(response)
     }
 
     /// Forwards a get, a list or a TokenRequest, and caches the response. An error means that the store should answer.
@@ -100,22 +118,21 @@ impl Proxy {
         identity: &Identity,
         request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
-        let (mut head, body) = sanitized(self.upstream.send_promptly(identity, request).await?).into_parts();
+        let response = self.upstream.send_promptly(identity, request).await?;
 
         // A 5xx can come from a load balancer with no backend, which is an outage. But if the kubelet named a version
         // of kube-apiserver's, the error may be about that version, and the kubelet must see it.
-        let may_be_outage = head.status.is_server_error() && info.version != RequestedVersion::FromApiServer;
+        let may_be_outage = response.status().is_server_error() && info.version != RequestedVersion::FromApiServer;
         if may_be_outage && self.store.contains(&info.key) {
-            bail!("kube-apiserver answered {}", head.status);
+            bail!("kube-apiserver answered {}", response.status());
         }
 
-        let body = self.upstream.read_body(body, MAX_LIST_SIZE).await?;
+        let (head, body) = self.upstream.read_objects(response, MAX_LIST_SIZE).await?.into_parts();
         if let Err(error) = self.cache_response(info, head.status, &body) {
             debug!(%error, "cannot cache a response");
         }
 
         let body = if head.status.is_success() { self.view.pass_body(info, body)? } else { body };
-        head.headers.remove(CONTENT_LENGTH);
         Ok(Response::from_parts(head, response::full_body(body)))
     }
 
@@ -168,15 +185,13 @@ fn upstream_request(
     head.uri = target.parse()?;
     head.headers.remove(HOST);
 
-    if info.is_some() {
+    if let Some(info) = info {
         // A kubelet prefers protobuf but also reads JSON, which can be cached without knowing its fields.
         head.headers.insert(ACCEPT, JSON);
         head.headers.remove(ACCEPT_ENCODING);
+        if info.verb != Verb::Watch {
+            head.headers.insert(ACCEPT_ENCODING, GZIP);
+        }
     }
     Ok(Request::from_parts(head, Full::new(body)))
-}
-
-/// One tenant's object could otherwise make a whole list unreadable in JSON, for the store and for the kubelet.
-pub fn sanitized(response: Response<Body>) -> Response<Body> {
-    sanitize::response(response).map(BodyExt::boxed_unsync)
 }

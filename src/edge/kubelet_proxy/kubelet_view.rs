@@ -8,20 +8,23 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::time::Instant;
 
 use super::event_reader::{Event, EventKind};
+use super::heartbeats::Heartbeats;
 use super::pod_api::Tokens;
 use super::request_info::{RequestInfo, Verb};
 use super::site::SiteState;
 use super::site::local_pods::LocalPod;
+use super::upstream::Upstream;
 use crate::edge::name_servers;
 use crate::edge::offline_api::{self, Accounts, ROOT_CA_CONFIG_MAP};
 use crate::edge::store::Store;
-use crate::edge::store::key::{PODS, TOKENS};
+use crate::edge::store::key::{NODES, PODS, TOKENS};
 use crate::keys;
 
 #[derive(Deserialize)]
@@ -54,6 +57,8 @@ pub struct KubeletView {
     pub name_servers: Vec<IpAddr>,
     pub site: Arc<SiteState>,
     pub tokens: Arc<Tokens>,
+    pub upstream: Arc<Upstream>,
+    pub heartbeats: Mutex<Heartbeats>,
 }
 
 impl KubeletView {
@@ -65,12 +70,19 @@ impl KubeletView {
         for token_request in store.objects_of(|key| key.plural() == TOKENS.plural) {
             self.tokens.note_issued(&token_request);
         }
+        store.objects_of(|key| key.plural() == NODES).for_each(|node| self.note_node(&node, false));
+    }
+
+    fn note_node(&self, node: &Value, is_event: bool) {
+        let mut heartbeats = self.heartbeats.lock();
+        heartbeats.note_node(node, is_event, Instant::now());
+        self.upstream.set_heartbeat_interval(heartbeats.interval());
     }
 
     /// Whether the responses to this request must go through [`Self::pass_body`] or [`Self::pass_event`].
     pub fn concerns(info: &RequestInfo) -> bool {
         let plural = info.resource.plural;
-        plural == PODS || plural == TOKENS.plural || (plural == "configmaps" && info.name == ROOT_CA_CONFIG_MAP)
+        [PODS, NODES, TOKENS.plural].contains(&plural) || (plural == "configmaps" && info.name == ROOT_CA_CONFIG_MAP)
     }
 
     /// Takes the body of a successful get, list or TokenRequest, and returns what the kubelet should receive.
@@ -87,7 +99,7 @@ impl KubeletView {
             self.tokens.note_issued(&object);
             return Ok(body);
         }
-        self.rewrite(info, &mut object);
+        self.pass_object(info, &mut object, false);
         Ok(object.to_string().into())
     }
 
@@ -101,7 +113,7 @@ impl KubeletView {
                 continue;
             };
             pods.extend(is_pods.then(|| LocalPod::read(&object, &self.accounts)));
-            self.rewrite(info, &mut object);
+            self.pass_object(info, &mut object, false);
             items.push(to_raw_value(&object)?);
         }
         if is_pods {
@@ -128,7 +140,11 @@ impl KubeletView {
             let is_deleted = event.kind == EventKind::Deleted;
             self.site.update_pods(|known| if is_deleted { known.remove(&pod.uid) } else { known.put(pod) });
         }
-        self.rewrite(info, &mut event.object);
+        self.pass_object(info, &mut event.object, true);
+    }
+
+    fn pass_object(&self, info: &RequestInfo, object: &mut Value, is_event: bool) {
+        if info.resource.plural == NODES { self.note_node(object, is_event) } else { self.rewrite(info, object) }
     }
 
     fn rewrite(&self, info: &RequestInfo, object: &mut Value) {

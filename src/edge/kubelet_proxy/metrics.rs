@@ -7,6 +7,8 @@ use prometheus::{
     register_int_gauge, register_int_gauge_vec,
 };
 
+use crate::net::counted::TrafficCounter;
+
 /// The names of the metrics that node setup reads. It may be a different version of Holdfast from the proxy.
 pub mod name {
     pub const INFO: &str = "holdfast_cache_info";
@@ -32,6 +34,13 @@ pub static CONNECTIONS: LazyLock<IntGauge> =
 /// Rises only if the whole path from the kubelet to kube-apiserver works.
 pub static HEARTBEATS: LazyLock<IntCounter> = LazyLock::new(|| {
     register_int_counter!(name::HEARTBEATS, "Successful renewals of the node's Lease.").expect("unique metric")
+});
+
+/// All connections to kube-apiserver.
+pub static UPLINK: LazyLock<TrafficCounter> = LazyLock::new(|| {
+    let counter = TrafficCounter::new("holdfast_cache_uplink_bytes_total");
+    prometheus::register(Box::new(counter.metric.clone())).expect("unique metric");
+    counter
 });
 
 /// The source `nobody` counts requests that failed because the node was offline and the store had no answer.

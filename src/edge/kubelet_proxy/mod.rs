@@ -15,11 +15,12 @@
 //! | `watch.rs`, `event_reader.rs` | Apply a watch's events to the store as they pass |
 //! | `kubelet_view.rs` | Changes the objects that the kubelet reads, so that pods call the proxy |
 //! | `status_writes.rs` | Learns the pods' addresses and readiness from the kubelet |
+//! | `heartbeats.rs` | Sends fewer heartbeats on a metered link |
 //! | `csi_node_writes.rs` | Stores which CSI drivers the kubelet has registered |
 //! | `pod_api/` | The API for pods |
 //! | `site/` | The true endpoints of this node and its neighbours |
 //! | `response.rs` | Builds the responses that the proxy makes itself |
-//! | `upstream.rs` | Pools connections to kube-apiserver, and detects outages |
+//! | `upstream/` | Pools connections to kube-apiserver, and detects outages |
 //! | `write_behind.rs` | Decides when to flush the store and when to sweep it |
 //! | `sweep.rs` | Removes objects that no pod refers to |
 //! | `boot_files.rs` | What outlasts a restart of the proxy, but not a reboot |
@@ -30,6 +31,7 @@ mod credentials;
 mod csi_node_writes;
 mod event_reader;
 mod handler;
+mod heartbeats;
 mod kubelet_view;
 mod listener;
 mod metrics;
@@ -70,12 +72,13 @@ use self::pod_api::{PodApi, Tokens};
 use self::site::SiteState;
 use self::site::membership::Membership;
 use self::site::reports::Reports;
+use self::site::summaries::Summaries;
 use self::status::Reporter;
 use self::upstream::Upstream;
 use crate::edge::kubeconfig::Kubeconfig;
 use crate::edge::offline_api::Accounts;
 use crate::edge::store::Store;
-use crate::edge::{name_servers, proxy_status, site_file};
+use crate::edge::{name_servers, proxy_status, site_file, summary_socket};
 use crate::pki::TlsFiles;
 use crate::web::probes::{self, Health};
 
@@ -166,6 +169,12 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
 
     let mut tasks = JoinSet::new();
     if let Some(path) = options.site_file {
+        let socket = path.with_file_name(summary_socket::NAME);
+        if socket.exists() {
+            site.summaries.send_replace(Summaries::Expected);
+        }
+        tasks.spawn(site.clone().follow_summaries(socket));
+
         let copy_path = options.objects_dir.join(site_file::NAME);
         let reports = Arc::new(Reports { site: site.clone(), credentials: credentials.clone() });
         tasks.spawn(Membership::start(path, copy_path, reports.clone()).await.run());
@@ -191,6 +200,8 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         name_servers: name_servers::of_this_container(),
         site: site.clone(),
         tokens: tokens.clone(),
+        upstream: upstream.clone(),
+        heartbeats: Default::default(),
     });
     // No task has run yet that could serve a request.
     view.restore(&store);
@@ -201,7 +212,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         store: store.clone(),
         upstream: upstream.clone(),
         credentials: credentials.clone(),
-        tokens,
+        view: view.clone(),
         pod_api_error,
         offline_since: Default::default(),
     });

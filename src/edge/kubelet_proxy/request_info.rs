@@ -141,7 +141,10 @@ pub struct Query(Vec<(String, String)>);
 
 impl Query {
     pub fn parse(uri: &Uri) -> Self {
-        let encoded = uri.query().unwrap_or_default();
+        Self::decode(uri.query().unwrap_or_default())
+    }
+
+    pub fn decode(encoded: &str) -> Self {
         Self(form_urlencoded::parse(encoded.as_bytes()).into_owned().collect())
     }
 
@@ -159,6 +162,12 @@ impl Query {
     pub fn encode_without(&self, names: &[&str]) -> String {
         let kept = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str()));
         form_urlencoded::Serializer::new(String::new()).extend_pairs(kept).finish()
+    }
+
+    /// Replaces a parameter, or adds it.
+    pub fn set(&mut self, name: &str, value: String) {
+        self.0.retain(|(other, _)| other != name);
+        self.0.push((name.into(), value));
     }
 
     /// Encodes the parameters that are sent on to kube-apiserver.

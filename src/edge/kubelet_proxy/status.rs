@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::credentials::KubeletCredentials;
-use super::pod_api::Tokens;
+use super::kubelet_view::KubeletView;
+use super::metrics::UPLINK;
 use super::site::SiteState;
 use super::site::local_pods::LocalPod;
 use super::upstream::Upstream;
@@ -36,7 +37,7 @@ pub struct Reporter {
     pub store: Arc<Store>,
     pub upstream: Arc<Upstream>,
     pub credentials: Arc<KubeletCredentials>,
-    pub tokens: Arc<Tokens>,
+    pub view: Arc<KubeletView>,
     pub pod_api_error: Option<String>,
     pub offline_since: Mutex<Option<Timestamp>>,
 }
@@ -50,18 +51,20 @@ impl Reporter {
             uid: pod.uid.clone(),
             may_restart: pod.may_restart,
             is_kube_proxy: pod.is_kube_proxy,
-            has_called: self.tokens.has_called(&pod.uid),
+            has_called: self.view.tokens.has_called(&pod.uid),
         };
 
         let since = self.offline_since.lock().unwrap_or_else(Timestamp::now);
         let certificate_expires = self.credentials.newest().ok().map(|certificate| certificate.expires);
+        let heartbeat_interval_too_long = self.view.heartbeats.lock().is_interval_too_long();
         ProxyStatus {
             node: self.site.node.clone(),
             pods: states.as_deref().cloned(),
             outage: self.upstream.outage().map(|cause| Outage { since, cause }),
             site,
             neighbours,
-            cache: CacheState { missing: self.missing(&clients), certificate_expires },
+            cache: CacheState { missing: self.missing(&clients), certificate_expires, heartbeat_interval_too_long },
+            traffic: Some(UPLINK.traffic()),
             pod_api_error: self.pod_api_error.clone(),
             api_clients: clients.iter().map(describe_client).collect(),
         }
@@ -79,7 +82,7 @@ impl Reporter {
             return Some(format!("pods cannot read the API through the kubelet proxy: {error}"));
         }
 
-        let is_unserved = |pod: &LocalPod| pod.is_kube_proxy && !self.tokens.has_called(&pod.uid);
+        let is_unserved = |pod: &LocalPod| pod.is_kube_proxy && !self.view.tokens.has_called(&pod.uid);
         clients.iter().any(is_unserved).then(|| "kube-proxy has not called the kubelet proxy yet".into())
     }
 

@@ -13,11 +13,11 @@ use memchr::memmem;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::handler::{MAX_OBJECT_SIZE, Proxy, sanitized};
+use super::handler::{MAX_OBJECT_SIZE, Proxy};
 use super::request_info::ApiPath;
 use super::response::{self, Body, JSON};
 use super::site::local_pods::{ReadFrom, Verdict};
-use super::upstream::Identity;
+use super::upstream::{Identity, sanitized};
 use crate::edge::pod_state::PodState;
 
 /// One of the two requests of a status write.
@@ -54,7 +54,10 @@ impl Proxy {
 
         let uid = patch["metadata"]["uid"].as_str().unwrap_or_default().into();
         match self.site.update_pods(|pods| pods.note_patch(&uid, &patch["status"], Instant::now())) {
-            Verdict::Forward => self.upstream.send(identity, request).await,
+            Verdict::Forward => {
+                self.view.heartbeats.lock().note_pod_status_write(Instant::now());
+                self.upstream.send(identity, request).await
+            }
             Verdict::Refuse => bail!("the pod was not read from kube-apiserver"),
             Verdict::HoldBack(reason) => Ok(response::held_back(reason)),
         }

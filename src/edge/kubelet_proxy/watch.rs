@@ -3,32 +3,46 @@
 //! Events keep a collection correct only if they continue from a list that this process has cached. So a watch that
 //! continues from any other list is not forwarded. It stays open without events while the node is offline, and then
 //! ends with a `410 Expired` event, which makes the kubelet list again.
+//!
+//! A watch that an outage has interrupted continues afterwards, so that the kubelet does not list again. It is also
+//! made longer than the kubelet asks, because each new one costs bytes on the link.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use http::{Response, StatusCode};
-use tokio::time::timeout;
+use http::{Request, Response, StatusCode, Uri};
+use http_body_util::Full;
+use tokio::time::{sleep, timeout};
 
 use super::event_reader::{Event, EventKind, EventReader};
 use super::handler::Proxy;
 use super::kubelet_view::KubeletView;
-use super::request_info::{RequestInfo, RequestedVersion};
+use super::request_info::{Query, RequestInfo, RequestedVersion};
 use super::response::{self, Body};
+use super::upstream::{Identity, sanitized};
+use crate::edge::store::key::{NODES, PODS};
 use crate::edge::store::{Store, WatchGuard};
 use crate::k8s::StatusError;
 
 /// How long a watch that is not forwarded stays open while the node is offline. The kubelet then starts another.
 const OFFLINE_WATCH_TIMEOUT: Duration = Duration::from_secs(300);
+/// client-go takes a watch that ends within a second for a failure, and lists again.
+const MIN_WATCH_DURATION: Duration = Duration::from_secs(2);
+/// The kubelet asks for five to ten minutes. A shorter time is left as it is.
+const KUBELET_WATCH_SECONDS: u32 = 300;
+const WATCH_DURATION_FACTOR: u32 = 4;
+/// A bookmark comes every minute, and saves a new list if the watch is renewed in a busy cluster. For a collection of up
+/// to this size, that list costs fewer bytes than the bookmarks.
+pub const MAX_SIZE_WITHOUT_BOOKMARKS: usize = 8 << 10;
 
 impl Proxy {
-    /// Answers a watch. `send` is awaited only if the watch is forwarded.
     pub(super) async fn forward_watch(
         &self,
         info: &RequestInfo,
-        send: impl Future<Output = anyhow::Result<Response<Body>>>,
+        identity: &Identity,
+        mut request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
         // The kubelet then falls back to a list and an ordinary watch.
         if info.wants_initial_events {
@@ -44,10 +58,15 @@ impl Proxy {
             RequestedVersion::FromApiServer => guard.is_none(),
         };
         if needs_new_list {
-            return Ok(self.expire_once_online());
+            return Ok(self.end_once_online(Some(expired_event()), guard));
         }
 
-        let (head, body) = send.await?.into_parts();
+        *request.uri_mut() = cheaper_watch(request.uri(), self.store.size_of(&info.key)).parse()?;
+        let (head, body) = match self.upstream.send(identity, request).await {
+            Ok(response) => sanitized(response).into_parts(),
+            Err(_) if is_worth_continuing(info) => return Ok(self.end_once_online(None, guard)),
+            Err(error) => return Err(error),
+        };
         if !head.status.is_success() {
             return Ok(Response::from_parts(head, body));
         }
@@ -65,16 +84,38 @@ impl Proxy {
         Ok(Response::from_parts(head, response::streaming_body(events)))
     }
 
-    /// A watch whose only event, sent as soon as kube-apiserver is reachable, makes the kubelet list again.
-    fn expire_once_online(&self) -> Response<Body> {
+    /// A watch that ends once kube-apiserver is reachable. Without an `event`, the kubelet then continues from where it was.
+    fn end_once_online(&self, event: Option<Bytes>, guard: Option<WatchGuard>) -> Response<Body> {
         let upstream = self.upstream.clone();
         let event = async move {
+            let _guard = guard;
+            if event.is_none() {
+                sleep(MIN_WATCH_DURATION).await;
+            }
             timeout(OFFLINE_WATCH_TIMEOUT, upstream.until_online()).await.ok()?;
-            Some(expired_event())
+            event
         };
         let events = stream::once(event).filter_map(std::future::ready);
         response::json(StatusCode::OK, response::streaming_body(events))
     }
+}
+
+/// An outage changes the Node and each pod several times, so a list of those is shorter than their events. The events
+/// could also make the kubelet start a pod that has come and gone.
+fn is_worth_continuing(info: &RequestInfo) -> bool {
+    info.version == RequestedVersion::FromApiServer && ![PODS, NODES].contains(&info.resource.plural)
+}
+
+/// The path and the query for a watch of a collection with this size.
+fn cheaper_watch(uri: &Uri, size: usize) -> String {
+    let mut query = Query::parse(uri);
+    if let Ok(seconds @ KUBELET_WATCH_SECONDS..) = query.get("timeoutSeconds").parse() {
+        query.set("timeoutSeconds", seconds.saturating_mul(WATCH_DURATION_FACTOR).to_string());
+    }
+
+    let unused: &[_] =
+        if size > MAX_SIZE_WITHOUT_BOOKMARKS { &["timeout"] } else { &["timeout", "allowWatchBookmarks"] };
+    format!("{}?{}", uri.path(), query.encode_without(unused))
 }
 
 /// The event that makes a client list again.
@@ -109,5 +150,21 @@ impl EventRecorder {
             EventKind::Bookmark | EventKind::Error => {}
         }
         Some(line)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kubelets_watch_is_made_longer_and_a_small_one_has_no_bookmarks() {
+        let uri = Uri::from_static("/api/v1/pods?allowWatchBookmarks=true&timeout=5m1s&timeoutSeconds=301&watch=true");
+        assert_eq!(cheaper_watch(&uri, 4096), "/api/v1/pods?watch=true&timeoutSeconds=1204");
+        assert_eq!(cheaper_watch(&uri, 12288), "/api/v1/pods?allowWatchBookmarks=true&watch=true&timeoutSeconds=1204");
+        assert_eq!(
+            cheaper_watch(&Uri::from_static("/api/v1/pods?timeoutSeconds=2"), 0),
+            "/api/v1/pods?timeoutSeconds=2"
+        );
     }
 }

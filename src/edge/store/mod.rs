@@ -221,6 +221,11 @@ impl Store {
         if self.has_room_again(key) { None } else { self.index.lock().collections.get(key)?.watch_guard.clone() }
     }
 
+    /// The disk space that a collection uses.
+    pub fn size_of(&self, key: &CacheKey) -> usize {
+        self.index.lock().collections.get(key).map_or(0, Collection::size)
+    }
+
     /// Whether an object of this collection that did not fit would do so now.
     pub fn has_room_again(&self, key: &CacheKey) -> bool {
         let index = self.index.lock();

@@ -49,6 +49,8 @@ impl SessionRegistry {
             inhibited_since: None,
             disk_error: None,
             cache: None,
+            tunnel_traffic: None,
+            api_traffic: None,
             opener,
             superseded: superseded.clone(),
         };

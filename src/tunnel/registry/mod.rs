@@ -28,6 +28,7 @@ pub(in crate::tunnel) use self::guards::SessionGuard;
 pub use self::session::Session;
 use crate::k8s::NodeName;
 use crate::net::connect::sanitize_header_text;
+use crate::net::counted::Traffic;
 use crate::net::relay;
 use crate::tunnel::transport::Stream;
 use crate::tunnel::transport::http2::Opener;
@@ -90,6 +91,8 @@ struct LocalSession {
     inhibited_since: Option<Timestamp>,
     disk_error: Option<String>,
     cache: Option<CacheState>,
+    tunnel_traffic: Option<Traffic>,
+    api_traffic: Option<Traffic>,
     opener: Opener,
     /// Cancelled when the node has a newer session.
     superseded: CancellationToken,
@@ -252,6 +255,13 @@ impl SessionRegistry {
         }
     }
 
+    /// Records what the node's agent reports about the bytes on its link, for the `Session` resource and the metrics.
+    pub fn note_traffic(&self, node: &NodeName, tunnel: Traffic, api: Option<Traffic>) {
+        if let Some(session) = self.state.lock().local_sessions.get_mut(node) {
+            (session.tunnel_traffic, session.api_traffic) = (Some(tunnel), api);
+        }
+    }
+
     /// The number of agents that are connected to this replica.
     pub fn local_session_count(&self) -> usize {
         self.state.lock().local_sessions.len()
@@ -268,6 +278,8 @@ impl SessionRegistry {
             inhibited_since: session.inhibited_since,
             disk_error: session.disk_error.clone(),
             cache: session.cache.clone(),
+            tunnel_traffic: session.tunnel_traffic,
+            api_traffic: session.api_traffic,
             round_trip_micros: session.opener.round_trip().map(|time| time.as_micros() as u64),
         });
         details.collect()

@@ -12,8 +12,9 @@ use serde_json::Value;
 
 use super::{SessionRegistry, peers};
 use crate::k8s::{InformerCache, NodeInfo, NodeName};
-use crate::keys;
+use crate::net::counted::Traffic;
 use crate::tunnel::transport::wire::SessionDetail;
+use crate::{keys, parse};
 
 /// Session shows whether an edge node's agent is connected. It has the same name as the node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -63,11 +64,23 @@ pub struct SessionStatus {
     /// When the kubelet's client certificate expires, as the kubelet proxy reports it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubelet_certificate_expires_at: Option<Time>,
+    /// True if the node was marked as not ready with its label holdfast.dev/heartbeat-interval, which the kubelet proxy
+    /// has ignored since.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub heartbeat_interval_too_long: bool,
+    /// The bytes of the tunnel since the agent started. The agent reports them every ten minutes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel_traffic: Option<Traffic>,
+    /// The bytes between the kubelet proxy and kube-apiserver since the proxy started, from the same report.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_traffic: Option<Traffic>,
 }
 
 impl Session {
     /// The headings for [`Session::cells`].
     pub const COLUMNS: [&str; 8] = ["Name", "Connected", "Replica", "Since", "Round Trip", "Agent", "Site", "Cache"];
+    /// The headings for [`Session::wide_cells`].
+    pub const WIDE_COLUMNS: [&str; 2] = ["Tunnel Traffic", "API Traffic"];
 
     /// Lists a Session for each edge node, and for any other node that has a connected agent, sorted by name.
     pub async fn all(registry: &SessionRegistry, cache: &InformerCache) -> Vec<Self> {
@@ -111,6 +124,12 @@ impl Session {
         cells.map(|cell| if cell.is_empty() { "-" } else { cell }.to_owned())
     }
 
+    /// The cells that `-o wide` adds.
+    pub fn wide_cells(&self) -> [String; 2] {
+        [self.status.tunnel_traffic, self.status.api_traffic]
+            .map(|traffic| traffic.map_or("-".into(), describe_traffic))
+    }
+
     fn new(node: &NodeName, status: SessionStatus) -> Self {
         Self {
             api_version: keys::GROUP_VERSION.into(),
@@ -132,6 +151,9 @@ impl Session {
             site: String::new(),
             cache_complete: detail.cache.as_ref().map(|cache| cache.missing.is_none()),
             kubelet_certificate_expires_at: detail.cache.as_ref().and_then(|cache| cache.certificate_expires).map(Time),
+            heartbeat_interval_too_long: detail.cache.as_ref().is_some_and(|cache| cache.heartbeat_interval_too_long),
+            tunnel_traffic: detail.tunnel_traffic,
+            api_traffic: detail.api_traffic,
             cache_missing: detail.cache.and_then(|cache| cache.missing),
         };
         Self::new(&detail.node, status)
@@ -145,4 +167,11 @@ impl Session {
             SessionStatus { connected: absent_since.is_none(), since: absent_since.map(Time), ..Default::default() };
         Self::new(&node.name, status)
     }
+}
+
+/// For example, `12.4MB/36h`.
+fn describe_traffic(traffic: Traffic) -> String {
+    let bytes = traffic.total_bytes() as f64;
+    let (unit, size) = [("GB", 1e9), ("MB", 1e6)].into_iter().find(|(_, size)| bytes >= *size).unwrap_or(("kB", 1e3));
+    format!("{:.1}{unit}/{}", bytes / size, parse::format_age(traffic.seconds))
 }

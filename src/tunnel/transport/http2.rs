@@ -26,10 +26,13 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tracing::debug;
 
-use super::{Stream, keepalive};
+use super::Stream;
+use super::keepalive::{self, Keepalive, Monitored, Side};
 use crate::net::connect::sanitize_header_text;
+use crate::timer::Timer;
 
 /// A stream's window is the data that it may have in flight, and so the memory that a stalled reader costs each hop.
 const MIN_STREAM_WINDOW: u32 = 512 << 10;
@@ -43,6 +46,8 @@ pub(in crate::tunnel) const TLS_BUFFER_SIZE: usize = MAX_FRAME_SIZE as usize + 1
 /// How much one stream may queue for the connection. Queued data delays the other streams.
 const SEND_BUFFER_SIZE: usize = 128 << 10;
 const MAX_HEADER_LIST_SIZE: u32 = 8 << 10;
+/// If a new stream has had no answer for this long, the connection is probed.
+const SLOW_ANSWER: Duration = Duration::from_secs(1);
 /// The response header that says why a stream was rejected.
 const REASON_HEADER: &str = "holdfast-reason";
 
@@ -51,13 +56,16 @@ const REASON_HEADER: &str = "holdfast-reason";
 pub struct Limits {
     max_streams: u32,
     max_stream_window: u32,
+    ping_interval: Timer,
 }
 
 impl Limits {
     /// Between a replica and an agent.
-    pub const AGENT: Self = Self { max_streams: 500, max_stream_window: 4 << 20 };
+    pub const AGENT: Self =
+        Self { max_streams: 500, max_stream_window: 4 << 20, ping_interval: keepalive::AGENT_INTERVAL };
     /// Between two replicas, or a gateway and a replica.
-    pub const PEER: Self = Self { max_streams: 4000, max_stream_window: MIN_STREAM_WINDOW };
+    pub const PEER: Self =
+        Self { max_streams: 4000, max_stream_window: MIN_STREAM_WINDOW, ping_interval: keepalive::PEER_INTERVAL };
 }
 
 /// The window size of a connection's streams, which follows the bandwidth-delay product.
@@ -98,6 +106,7 @@ pub struct Opener {
     /// Each open stream holds one permit.
     stream_permits: Arc<Semaphore>,
     last_round_trip: Arc<Mutex<Option<Duration>>>,
+    pub keepalive: Arc<Keepalive>,
 }
 
 impl Opener {
@@ -111,8 +120,14 @@ impl Opener {
         };
 
         let request = Request::post(format!("https://holdfast{path}")).body(())?;
-        let (response, send) = self.requests.clone().ready().await?.send_request(request, false)?;
-        let response = response.await?;
+        let (mut response, send) = self.requests.clone().ready().await?.send_request(request, false)?;
+        let response = match timeout(SLOW_ANSWER, &mut response).await {
+            Ok(response) => response?,
+            Err(_) => {
+                self.keepalive.probe();
+                response.await?
+            }
+        };
         if response.status() != StatusCode::OK {
             let reason = response.headers().get(REASON_HEADER).and_then(|reason| reason.to_str().ok());
             let reason = reason.unwrap_or("the stream was rejected");
@@ -144,9 +159,9 @@ pub async fn open<IO>(io: IO, limits: Limits) -> anyhow::Result<(Opener, impl Fu
 where
     IO: AsyncRead + AsyncWrite + Unpin,
 {
-    let (io, read_timeout) = keepalive::monitor(io);
-    let (requests, mut connection) = client_builder().handshake(io).await?;
-    let round_trips = keepalive::round_trips(connection.ping_pong().context("the ping handle is already in use")?);
+    let keepalive = Keepalive::new(limits.ping_interval.get());
+    let (requests, mut connection) = client_builder().handshake(Monitored { io, keepalive: keepalive.clone() }).await?;
+    let pings = connection.ping_pong().context("the ping handle is already in use")?;
 
     let last_round_trip = Arc::new(Mutex::new(None));
     let opener = Opener {
@@ -154,11 +169,12 @@ where
         max_streams: limits.max_streams,
         stream_permits: Arc::new(Semaphore::new(limits.max_streams as usize)),
         last_round_trip: last_round_trip.clone(),
+        keepalive: keepalive.clone(),
     };
 
     let drive = async move {
-        let mut read_timeout = pin!(read_timeout);
-        let mut round_trips = pin!(round_trips.fuse());
+        let mut read_timeout = pin!(keepalive.until_silent());
+        let mut round_trips = pin!(keepalive.round_trips(pings, Side::Opening).fuse());
         let mut window = StreamWindow::new(limits);
         loop {
             tokio::select! {
@@ -197,6 +213,8 @@ fn client_builder() -> h2::client::Builder {
 pub struct Incoming {
     request: Request<RecvStream>,
     respond: SendResponse<Bytes>,
+    /// That of the stream's connection.
+    pub keepalive: Arc<Keepalive>,
 }
 
 impl Incoming {
@@ -242,11 +260,12 @@ where
     IO: AsyncRead + AsyncWrite + Unpin,
     F: Future<Output = anyhow::Result<()>> + Send + 'static,
 {
-    let (io, read_timeout) = keepalive::monitor(io);
+    let keepalive = Keepalive::new(limits.ping_interval.get());
+    let io = Monitored { io, keepalive: keepalive.clone() };
     let serve_streams = async {
         let mut connection = server_builder(limits).handshake(io).await?;
         let pings = connection.ping_pong().context("the ping handle is already in use")?;
-        let mut round_trips = pin!(keepalive::round_trips(pings).fuse());
+        let mut round_trips = pin!(keepalive.round_trips(pings, Side::Serving).fuse());
         let mut handlers = JoinSet::new();
         let mut window = StreamWindow::new(limits);
 
@@ -254,7 +273,7 @@ where
             tokio::select! {
                 accepted = connection.accept() => {
                     let (request, respond) = accepted.context("the connection was closed")??;
-                    handlers.spawn(handle(Incoming { request, respond }));
+                    handlers.spawn(handle(Incoming { request, respond, keepalive: keepalive.clone() }));
                 }
                 Some(round_trip) = round_trips.next() => {
                     window.adapt(round_trip, |size| connection.set_initial_window_size(size));
@@ -274,7 +293,7 @@ where
             let Err(error): anyhow::Result<Infallible> = result;
             error
         }
-        error = read_timeout => error,
+        error = keepalive.until_silent() => error,
     }
 }
 

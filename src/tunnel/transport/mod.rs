@@ -17,4 +17,5 @@ pub(super) mod read_ahead;
 mod stream;
 pub mod wire;
 
+pub use self::keepalive::Keepalive;
 pub use self::stream::Stream;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::k8s::NodeName;
+use crate::net::counted::Traffic;
 
 /// The protocol version of this build. A server accepts this version and all earlier ones.
 pub const PROTOCOL: u32 = 1;
@@ -104,6 +105,11 @@ pub struct SessionDetail {
     /// What the agent reports about the node's kubelet proxy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache: Option<CacheState>,
+    /// What the agent last reported about the bytes of the tunnel, and of the kubelet proxy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel_traffic: Option<Traffic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_traffic: Option<Traffic>,
 }
 
 /// What decides whether a node's kubelet proxy is ready for an outage.
@@ -114,6 +120,9 @@ pub struct CacheState {
     pub missing: Option<String>,
     /// When the kubelet's client certificate expires.
     pub certificate_expires: Option<Timestamp>,
+    /// The proxy sends every heartbeat, because the node was marked as not ready with its heartbeat interval.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub heartbeat_interval_too_long: bool,
 }
 
 /// Writes one message and flushes it.

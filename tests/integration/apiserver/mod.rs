@@ -32,3 +32,4 @@ mod sites;
 mod stolen_node;
 mod trust;
 mod upgrades;
+mod uplink;

@@ -43,9 +43,9 @@ impl KubeletProxy {
             "exec nsenter --net=/run/netns/lab-{node} {wrapper} holdfast cache \
             --server https://10.77.0.1:{LINK_PORT} --kubelet-certificate $PKI/{node}.crt,$PKI/{node}.key \
             --tls-dir $DIR/tls --objects-dir $DIR/objects --runtime-dir $DIR/run --site-file {} \
-            --pod-api-address 169.254.72.70:10273 --offline-api {}/system",
+            --pod-api-address 169.254.72.70:10273 --offline-api {namespace}/system,{namespace}/second",
             site_file.display(),
-            self.namespace(),
+            namespace = self.namespace(),
         );
         self.process = Some(sh(command).env("DIR", &self.directory).spawn());
         self.wait_for_log("kubelet proxy started");
@@ -61,7 +61,7 @@ impl KubeletProxy {
         self.process.as_ref().unwrap().wait_for_log(part);
     }
 
-    /// The test's namespace, whose service account `system` is treated like kube-proxy's.
+    /// The test's namespace, whose service accounts `system` and `second` are treated like kube-proxy's.
     fn namespace(&self) -> String {
         self.directory.parent().unwrap().file_name().unwrap().display().to_string()
     }
@@ -84,16 +84,23 @@ impl KubeletProxy {
     }
 
     pub fn as_kubelet(&self, method: &str, path: &str, body: &Value) -> Reply {
-        let node = &self.node;
         let kind = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
         let data = if body.is_null() { "" } else { "--data-binary @-" };
-        let flags =
-            format!("-k --cert $PKI/{node}.crt --key $PKI/{node}.key -H Content-Type:application/{kind} {data}");
-        node.sh(&format!("curl -X {method} {flags} 'https://127.0.0.1:10269{path}'")).stdin(body).reply()
+        self.curl_as_kubelet(&format!("-X {method} -H Content-Type:application/{kind} {data}"), path)
+            .stdin(body)
+            .reply()
+    }
+
+    /// `flags` come before the URL.
+    pub fn curl_as_kubelet(&self, flags: &str, path: &str) -> Shell {
+        let node = &self.node;
+        node.sh(&format!(
+            "curl -sSNk --cert $PKI/{node}.crt --key $PKI/{node}.key {flags} 'https://127.0.0.1:10269{path}'"
+        ))
     }
 
     /// Retries as a kubelet would, because a proxy with an empty cache answers 503 while a busy kube-apiserver is slow.
-    fn read_as_kubelet(&self, path: &str) -> Reply {
+    pub fn read_as_kubelet(&self, path: &str) -> Reply {
         wait_for(|| self.as_kubelet("GET", path, &Value::Null), |reply| reply.code != 503)
     }
 

@@ -7,7 +7,7 @@
 //! | `GET /status` | Since when the agent has been disconnected, and the queued requests |
 //! | `GET /healthz`, `GET /readyz` | Whether the agent is running, and whether it is connected |
 //! | `GET /version` | The agent's version |
-//! | `GET /metrics` | The agent's only metric, `holdfast_tasks` |
+//! | `GET /metrics` | The agent's metrics |
 //!
 //! The first three are subject to the checks in `auth.rs`. The others reveal nothing about the node's pods, and are open
 //! to any process on the node.
@@ -54,6 +54,7 @@ pub struct AgentStatus {
 pub fn serve(socket: TcpListener, agent: Arc<Agent>) -> anyhow::Result<Server> {
     let registry = Data::new(Registry::new());
     metrics::register_task_gauge(&registry)?;
+    registry.register(Box::new(agent.traffic.tunnel.metric.clone()))?;
 
     let app = move || {
         App::new()

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use memchr::memmem::Finder;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,14 +19,16 @@ use super::PodApi;
 use super::journal::{Journal, Version};
 use super::quota;
 use super::request::{KnownResource, Target};
+use super::sharing::Filter;
 use super::tokens::Caller;
 use crate::edge::kubelet_proxy::event_reader::{Event, EventKind};
 use crate::edge::kubelet_proxy::site::SiteState;
-use crate::edge::kubelet_proxy::site::endpoints::SiteView;
+use crate::edge::kubelet_proxy::site::endpoints::{SiteView, is_site_local};
 use crate::edge::kubelet_proxy::site::services::ServicePolicy;
 use crate::edge::offline_api::Tier;
 use crate::edge::store::key::{CacheKey, short_hash};
 use crate::edge::store::{Origin, Store};
+use crate::keys;
 
 /// The field with the [`ListType`] in each stored object. Each has it, so that a damaged file costs only that object.
 const TYPE_FIELD: &str = "holdfastListType";
@@ -54,6 +57,8 @@ pub struct Contents {
     pub upstream_version: Option<String>,
     /// The `Status` with which every watch ends, once the collection can no longer be kept up to date.
     pub failure: Option<Value>,
+    /// The changes of site-local slices may be missing, so that only a list makes the objects whole again.
+    pub lacks_other_sites: bool,
     /// In bytes.
     pub size: usize,
     /// What the objects are rewritten with, if they are slices.
@@ -107,8 +112,16 @@ pub struct Collection {
     /// Each open watch holds the task that keeps the collection up to date.
     pub follower: Mutex<Weak<AbortOnDropHandle<()>>>,
     pub last_used: Mutex<Instant>,
+    /// The collections that get this one's objects, as far as they match the filter.
+    mirrors: Mutex<Vec<Weak<Mirror>>>,
     site: Arc<SiteState>,
     store: Arc<Store>,
+}
+
+/// Keeps a collection the same as another until it is dropped.
+pub struct Mirror {
+    collection: Arc<Collection>,
+    filter: Filter,
 }
 
 impl Collection {
@@ -122,6 +135,7 @@ impl Collection {
             replaced: watch::Sender::default(),
             follower: Mutex::default(),
             last_used: Mutex::new(Instant::now()),
+            mirrors: Mutex::default(),
             site: api.site.clone(),
             store: api.store.clone(),
         }
@@ -137,7 +151,14 @@ impl Collection {
 
     /// Takes a list from kube-apiserver. Watchers get the differences as events.
     pub fn replace(&self, list_type: ListType, version: String, objects: impl Iterator<Item = Value>) {
+        self.replace_own(list_type, version, objects);
+        self.replaced.send_replace(());
+        self.mirrors().iter().for_each(|mirror| self.copy_to(mirror));
+    }
+
+    fn replace_own(&self, list_type: ListType, version: String, objects: impl Iterator<Item = Value>) {
         let contents = &mut *self.refreshed();
+        contents.lacks_other_sites = false;
         contents.upstream_version = Some(version);
         contents.list_type = list_type.clone();
 
@@ -157,7 +178,6 @@ impl Collection {
         for name in deleted {
             self.remove(contents, &name, None);
         }
-        self.replaced.send_replace(());
         self.changed.send_replace(());
     }
 
@@ -181,23 +201,95 @@ impl Collection {
 
     /// Takes an event of kube-apiserver's watch, other than an error.
     pub fn apply(&self, Event { kind, object }: Event) {
-        let contents = &mut *self.refreshed();
-        contents.upstream_version = Some(resource_version_of(&object).to_owned());
-
-        let object = normalized(object, &contents.list_type);
+        self.advance_to(&object);
         match kind {
-            EventKind::Added | EventKind::Modified => {
-                self.note_service(&object);
-                insert(contents, &object);
-                self.store.put(&self.key, stored_form(object, &contents.list_type));
+            EventKind::Added | EventKind::Modified => self.change(object, true),
+            EventKind::Deleted => self.change(object, false),
+            EventKind::Bookmark | EventKind::Error => {}
+        }
+    }
+
+    /// Waits until the objects are from kube-apiserver and not from the disk, and returns their version.
+    pub async fn until_listed(&self) -> String {
+        let mut replaced = self.replaced.subscribe();
+        loop {
+            if let Some(version) = self.contents().upstream_version.clone() {
+                return version;
             }
-            EventKind::Deleted => {
-                self.remove(contents, &name_of(&object), Some(to_bytes(&object)));
-                self.store.remove(&self.key, &object);
-            }
-            EventKind::Bookmark | EventKind::Error => return,
+            let _ = replaced.changed().await;
+        }
+    }
+
+    /// Notes that the watch has reached this object's version.
+    pub fn advance_to(&self, object: &Value) {
+        self.contents().upstream_version = Some(resource_version_of(object).to_owned());
+    }
+
+    /// Takes one object that was read apart from the watch, or `None` if it does not exist.
+    pub fn set(&self, name: &str, object: Option<Value>) {
+        let exists = object.is_some();
+        let last_state = || serde_json::from_slice(&self.contents().sources.get(name)?.json).ok();
+        if let Some(object) = object.or_else(last_state) {
+            self.change(object, exists);
+        }
+    }
+
+    fn change(&self, object: Value, exists: bool) {
+        for mirror in self.mirrors() {
+            mirror.collection.change(object.clone(), exists && mirror.filter.matches(&object));
+        }
+
+        let contents = &mut *self.refreshed();
+        let object = normalized(object, &contents.list_type);
+        if exists {
+            self.note_service(&object);
+            insert(contents, &object);
+            self.store.put(&self.key, stored_form(object, &contents.list_type));
+        } else {
+            self.remove(contents, &name_of(&object), Some(to_bytes(&object)));
+            self.store.remove(&self.key, &object);
         }
         self.changed.send_replace(());
+    }
+
+    /// The objects whose JSON passes a quick test, as kube-apiserver sent them.
+    pub fn objects_where(&self, test: impl Fn(&[u8]) -> bool) -> impl Iterator<Item = Value> {
+        let contents = self.contents();
+        let found: Vec<_> =
+            contents.sources.values().map(|source| &source.json).filter(|json| test(json)).cloned().collect();
+        found.into_iter().filter_map(|json| serde_json::from_slice(&json).ok())
+    }
+
+    pub fn site_local_slices(&self) -> impl Iterator<Item = Value> {
+        let finder = Finder::new(keys::service::TOPOLOGY);
+        self.objects_where(move |json| finder.find(json).is_some()).filter(is_site_local)
+    }
+
+    /// Gives `collection` the objects that match the filter, now and whenever they change.
+    pub fn mirror_to(&self, collection: Arc<Self>, filter: Filter) -> Arc<Mirror> {
+        let mirror = Arc::new(Mirror { collection, filter });
+        self.copy_to(&mirror);
+
+        let mut mirrors = self.mirrors.lock();
+        mirrors.retain(|other| other.strong_count() > 0);
+        mirrors.push(Arc::downgrade(&mirror));
+        mirror
+    }
+
+    fn mirrors(&self) -> Vec<Arc<Mirror>> {
+        self.mirrors.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn copy_to(&self, Mirror { collection, filter }: &Mirror) {
+        let contents = self.contents();
+        let (list_type, version) = (contents.list_type.clone(), contents.upstream_version.clone().unwrap_or_default());
+        drop(contents);
+
+        collection.replace_own(
+            list_type,
+            version,
+            self.objects_where(|_| true).filter(|object| filter.matches(object)),
+        );
     }
 
     /// Rewrites the slices for the site as it is now.
@@ -293,7 +385,7 @@ fn to_bytes(object: &Value) -> Bytes {
     Bytes::copy_from_slice(object.to_string().as_bytes())
 }
 
-fn name_of(object: &Value) -> String {
+pub fn name_of(object: &Value) -> String {
     let field = |name: &str| object["metadata"][name].as_str().unwrap_or_default();
     format!("{}/{}", field("namespace"), field("name"))
 }

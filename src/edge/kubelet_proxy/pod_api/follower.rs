@@ -9,22 +9,29 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use http::StatusCode;
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, info_span};
 
 use super::PodApi;
-use super::collection::Collection;
+use super::collection::{Collection, name_of};
 use super::handler::{get_as, is_temporary_failure};
-use super::list::Fetched;
+use super::list::{Fetched, Listing};
+use super::request::Target;
+use super::sharing::Filter;
+use super::site_local;
 use crate::edge::kubelet_proxy::event_reader::{Event, EventKind, EventReader};
-use crate::edge::kubelet_proxy::handler::sanitized;
+use crate::edge::kubelet_proxy::upstream::sanitized;
+use crate::edge::kubelet_proxy::watch::MAX_SIZE_WITHOUT_BOOKMARKS;
 use crate::k8s::{Backoff, StatusError};
+use crate::timer::{Timer, TimerName};
 
 /// A watch that has lasted this long resets the backoff.
 const STABLE_WATCH: Duration = Duration::from_secs(10);
 /// kube-apiserver authorizes each new watch, so this is how long a permission that was taken away goes on working.
-const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
+const MAX_WATCH_DURATION: Timer = Timer::from_secs(TimerName::PodWatchRenewal, 600);
+/// After this many failures in a row while the node is online, a collection's mirrors follow kube-apiserver themselves.
+const MAX_FAILURES_OF_A_SOURCE: u32 = 4;
 
 /// What to do after a list or a watch has ended.
 enum Next {
@@ -59,20 +66,30 @@ impl PodApi {
         }
     }
 
-    async fn follow_upstream(&self, collection: &Collection) {
+    async fn follow_upstream(&self, collection: &Arc<Collection>) {
         let mut backoff = Backoff::default();
-        let mut needs_list = false;
+        let (mut needs_list, mut failures, mut offer) = (false, 0, None);
         loop {
+            if failures >= MAX_FAILURES_OF_A_SOURCE {
+                offer = None;
+            } else if offer.is_none() {
+                offer = self.offer(collection);
+            }
             self.upstream.until_online().await;
             let started = Instant::now();
 
-            // Only a list brings the objects back that did not fit in the store.
-            let version = collection.contents().upstream_version.clone();
-            let result = match version.filter(|_| !needs_list && !self.store.has_room_again(&collection.key)) {
-                Some(version) => self.watch_upstream(collection, &version).await,
-                None => self.list_upstream(collection).await,
+            let result = if let Some((source, filter)) = self.source_for(collection) {
+                // A mirror has no version of its own from which a watch could continue.
+                needs_list = true;
+                self.mirror(collection, &source, filter).await
+            } else if let Some(version) = self.version_to_continue_from(collection).filter(|_| !needs_list) {
+                self.watch_upstream(collection, &version).await
+            } else {
+                needs_list = true;
+                self.list_upstream(collection).await
             };
 
+            failures = if result.is_err() && self.upstream.is_online() { failures + 1 } else { 0 };
             match result {
                 Ok(Next::Fail(status)) => return collection.fail(status),
                 Ok(next) => needs_list = matches!(next, Next::List),
@@ -85,17 +102,58 @@ impl PodApi {
         }
     }
 
-    fn token_for(&self, collection: &Collection) -> anyhow::Result<String> {
+    fn version_to_continue_from(&self, collection: &Collection) -> Option<String> {
+        let omits_other_sites = self.omits_other_sites(&collection.caller, &collection.target);
+        // Only a list brings the objects back that did not fit in the store.
+        let has_room_again = self.store.has_room_again(&collection.key);
+
+        let contents = collection.contents();
+        contents
+            .upstream_version
+            .clone()
+            .filter(|_| !has_room_again && (omits_other_sites || !contents.lacks_other_sites))
+    }
+
+    pub(super) fn token_for(&self, collection: &Collection) -> anyhow::Result<String> {
         self.tokens.newest_of(&collection.caller).context("the account has no pod on this node")
     }
 
     async fn list_upstream(&self, collection: &Collection) -> anyhow::Result<Next> {
-        let token = self.token_for(collection)?;
-        match self.fetch_list(&collection.caller, &token, &collection.target, false).await? {
+        let (caller, target) = (&collection.caller, &collection.target);
+        let listing = if self.omits_other_sites(caller, target) { Listing::WithoutSiteLocal } else { Listing::Latest };
+
+        match self.fetch_list(caller, &self.token_for(collection)?, target, listing).await? {
             Fetched::Stored(stored) if std::ptr::eq(&*stored, collection) => Ok(Next::Watch),
             Fetched::Rejected(response) if is_temporary_failure(response.status()) => bail!("{}", response.status()),
             // The callers list again, and so learn the reason from kube-apiserver.
             _ => Ok(Next::Fail(failure(StatusCode::GONE, "the kubelet proxy needs a new list"))),
+        }
+    }
+
+    /// Mirrors `source` for as long as a watch would last, if kube-apiserver allows that watch.
+    async fn mirror(
+        &self,
+        collection: &Arc<Collection>,
+        source: &Arc<Collection>,
+        filter: Filter,
+    ) -> anyhow::Result<Next> {
+        let mirror = async {
+            let version = source.until_listed().await;
+            if let Err(Next::Fail(status)) = self.open_watch(collection, &collection.target, &version).await? {
+                return Ok(Next::Fail(status));
+            }
+
+            let _mirror = source.mirror_to(collection.clone(), filter);
+            sleep(watch_duration()).await;
+            Ok(Next::List)
+        };
+        let mut replaced = collection.replaced.subscribe();
+        tokio::select! {
+            biased;
+            _ = replaced.changed() => Ok(Next::List),
+            () = self.until_withdrawn(source) => Ok(Next::List),
+            cause = self.upstream.until_offline() => bail!(cause),
+            result = mirror => result,
         }
     }
 
@@ -104,50 +162,98 @@ impl PodApi {
         tokio::select! {
             biased;
             _ = replaced.changed() => Ok(Next::Watch),
+            () = self.until_source_for(collection) => Ok(Next::Watch),
             cause = self.upstream.until_offline() => bail!(cause),
             result = self.apply_events(collection, version) => result,
         }
     }
 
-    async fn apply_events(&self, collection: &Collection, version: &str) -> anyhow::Result<Next> {
-        let seconds = fastrand::u32(WATCH_SECONDS).to_string();
-        let target = collection.target.with_parameters(&[
+    /// Starts a watch with the collection's token. If kube-apiserver refuses it, this says what to do instead.
+    async fn open_watch(
+        &self,
+        collection: &Collection,
+        target: &Target,
+        version: &str,
+    ) -> anyhow::Result<Result<EventReader, Next>> {
+        let wants_bookmarks = collection.contents().size > MAX_SIZE_WITHOUT_BOOKMARKS;
+        let path_and_query = target.with_parameters(&[
             ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
+            ("allowWatchBookmarks", &wants_bookmarks.to_string()),
             ("resourceVersion", version),
-            ("timeoutSeconds", &seconds),
+            ("timeoutSeconds", &watch_duration().as_secs().max(1).to_string()),
         ]);
-        let request = get_as(&self.token_for(collection)?, &target, &collection.target.accept_for_watch())?;
+        let request = get_as(&self.token_for(collection)?, &path_and_query, &target.accept_for_watch())?;
         let response = sanitized(self.upstream.send_promptly(&None, request).await?);
 
-        match response.status() {
-            StatusCode::OK => {}
+        Ok(match response.status() {
+            StatusCode::OK => Ok(EventReader::new(response.into_body())),
             // The second means that the version is too new, as it is after etcd has been restored.
-            StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT => return Ok(Next::List),
+            StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT => Err(Next::List),
             status if is_temporary_failure(status) => bail!("{status}"),
             status => {
                 // This removes the stored objects if the account may no longer list them either.
                 self.list_upstream(collection).await?;
-                return Ok(Next::Fail(failure(status, "kube-apiserver does not allow this watch")));
+                Err(Next::Fail(failure(status, "kube-apiserver does not allow this watch")))
             }
-        }
+        })
+    }
 
-        let mut events = EventReader::new(response.into_body());
-        while let Some(line) = events.next_line().await {
-            // One object that cannot be read must not hold up the others.
-            let Ok(event) = serde_json::from_slice::<Event>(&line) else { continue };
-            if event.kind == EventKind::Error {
-                return Ok(Next::List);
+    async fn apply_events(&self, collection: &Collection, version: &str) -> anyhow::Result<Next> {
+        let mut summaries = self.site.summaries.subscribe();
+        summaries.mark_changed();
+        let omits_other_sites = self.omits_other_sites(&collection.caller, &collection.target);
+        collection.contents().lacks_other_sites |= omits_other_sites;
+
+        let target = if omits_other_sites { collection.target.without_site_local() } else { collection.target.clone() };
+        let mut events = match self.open_watch(collection, &target, version).await? {
+            Ok(events) => events,
+            Err(next) => return Ok(next),
+        };
+        loop {
+            tokio::select! {
+                line = events.next_line() => {
+                    let Some(line) = line else { return Ok(Next::Watch) };
+                    // One object that cannot be read must not hold up the others.
+                    let Ok(event) = serde_json::from_slice::<Event>(&line) else { continue };
+                    if event.kind == EventKind::Error {
+                        return Ok(Next::List);
+                    }
+                    self.apply_event(collection, event, omits_other_sites).await?;
+                }
+                _ = summaries.changed() => {
+                    if self.omits_other_sites(&collection.caller, &collection.target) != omits_other_sites {
+                        return Ok(Next::Watch);
+                    } else if omits_other_sites {
+                        self.sync_site_local(collection).await?;
+                    }
+                }
             }
 
-            collection.apply(event);
             let size = collection.contents().size;
             if size > self.memory_left(&collection.caller, &collection.key) {
                 return Ok(Next::List);
             }
         }
-        Ok(Next::Watch)
     }
+
+    async fn apply_event(&self, collection: &Collection, event: Event, omits_other_sites: bool) -> anyhow::Result<()> {
+        // To such a watch, a slice that has become site-local looks like one that was deleted.
+        if omits_other_sites
+            && event.kind == EventKind::Deleted
+            && site_local::is_needed(&self.site.view(), &event.object)
+        {
+            self.read_slices(collection, [name_of(&event.object)].into()).await?;
+            collection.advance_to(&event.object);
+        } else {
+            collection.apply(event);
+        }
+        Ok(())
+    }
+}
+
+/// Each watch takes a different time, so that they are not all renewed at once.
+fn watch_duration() -> Duration {
+    MAX_WATCH_DURATION.get().mul_f64(0.9 + fastrand::f64() / 10.0)
 }
 
 fn failure(code: StatusCode, message: &str) -> Value {

@@ -1,24 +1,27 @@
 //! Answers a list from a collection, which is first filled from kube-apiserver or else from the store.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::stream;
+use http::header::ACCEPT_ENCODING;
 use http::{Response, StatusCode};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::collection::{Collection, ListType};
+use super::collection::{Collection, ListType, name_of};
 use super::handler::{Answer, Call, get_as, is_temporary_failure};
 use super::request::{Page, Target};
 use super::tokens::Caller;
-use super::{PodApi, quota};
+use super::{PodApi, quota, site_local};
 use crate::disk;
-use crate::edge::kubelet_proxy::handler::sanitized;
 use crate::edge::kubelet_proxy::kubelet_view::RawItems;
 use crate::edge::kubelet_proxy::response::{self, Body};
-use crate::edge::kubelet_proxy::upstream::TooLarge;
+use crate::edge::kubelet_proxy::site::endpoints::is_site_local;
+use crate::edge::kubelet_proxy::upstream::{GZIP, TooLarge};
+use crate::k8s::ResourceVersion;
 
 /// What came of asking kube-apiserver for a list.
 pub enum Fetched {
@@ -26,6 +29,16 @@ pub enum Fetched {
     Rejected(Response<Bytes>),
     /// It is not a list that can be watched, or it is larger than the account may keep.
     NotKept,
+}
+
+/// How a list is read from kube-apiserver.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    Latest,
+    /// kube-apiserver may answer from its own cache.
+    MayBeStale,
+    /// The site-local slices are left out, and those that the site needs stay as they are.
+    WithoutSiteLocal,
 }
 
 /// A collection to answer from, or else the answer.
@@ -77,7 +90,8 @@ impl PodApi {
         let _buffer = call.limits.buffers.acquire().await?;
         let to_answer = |response: Response<Bytes>| Opened::Failed(Answer::Cloud(response.map(response::full_body)));
 
-        let failure = match self.fetch_list(call.caller, call.token, target, may_be_stale).await {
+        let listing = if may_be_stale { Listing::MayBeStale } else { Listing::Latest };
+        let failure = match self.fetch_list(call.caller, call.token, target, listing).await {
             Ok(Fetched::Stored(collection)) => return Ok(Opened::Fresh(collection)),
             Ok(Fetched::NotKept) => return Ok(Opened::Failed(Answer::Forward)),
             Ok(Fetched::Rejected(response)) if !is_temporary_failure(response.status()) => {
@@ -95,19 +109,24 @@ impl PodApi {
         caller: &Caller,
         token: &str,
         target: &Target,
-        may_be_stale: bool,
+        listing: Listing,
     ) -> anyhow::Result<Fetched> {
         let key = quota::key_for(caller, target);
-        let parameters: &[_] = if may_be_stale { &[("resourceVersion", "0")] } else { &[] };
-        let request = get_as(token, &target.with_parameters(parameters), &target.accept)?;
-        let (head, body) = sanitized(self.upstream.send_promptly(&None, request).await?).into_parts();
+        let path_and_query = match listing {
+            Listing::Latest => target.with_parameters(&[]),
+            Listing::MayBeStale => target.with_parameters(&[("resourceVersion", "0")]),
+            Listing::WithoutSiteLocal => target.without_site_local().with_parameters(&[]),
+        };
+        let mut request = get_as(token, &path_and_query, &target.accept)?;
+        request.headers_mut().insert(ACCEPT_ENCODING, GZIP);
+        let response = self.upstream.send_promptly(&None, request).await?;
 
-        let body = match self.upstream.read_body(body, self.memory_left(caller, &key)).await {
+        let (head, body) = match self.upstream.read_objects(response, self.memory_left(caller, &key)).await {
             Err(error) if error.is::<TooLarge>() => {
                 self.forget(&key);
                 return Ok(Fetched::NotKept);
             }
-            body => body?,
+            response => response?.into_parts(),
         };
         if !head.status.is_success() {
             if matches!(head.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
@@ -126,9 +145,25 @@ impl PodApi {
 
         let collection =
             self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
-        collection.replace(list_type, metadata.resource_version, items.objects());
+        let (view, omits_other_sites) = (self.site.view(), self.omits_other_sites(caller, target));
+        let listed = items.objects().filter(|object| !(omits_other_sites && site_local::is_of_no_use(&view, object)));
+
+        let mut kept = Vec::new();
+        if listing == Listing::WithoutSiteLocal {
+            let names: BTreeSet<_> = items.objects().map(|object| name_of(&object)).collect();
+            let unlisted = collection.objects_where(|_| true).filter(|slice| !names.contains(&name_of(slice)));
+            kept.extend(unlisted.filter(|slice| site_local::is_needed(&view, slice)));
+        }
+        // The first were deleted or have become site-local, and the others are from before etcd was restored.
+        let list_version = ResourceVersion::parse(Some(&metadata.resource_version));
+        let is_doubtful = |slice: &&Value| !is_site_local(slice) || site_local::version_of(slice) > list_version;
+        let doubtful = kept.iter().filter(is_doubtful).map(name_of).collect();
+
+        collection.replace(list_type, metadata.resource_version, listed.chain(kept));
+        collection.contents().lacks_other_sites = omits_other_sites || listing == Listing::WithoutSiteLocal;
         self.collections.lock().insert(key.clone(), collection.clone());
         self.enforce_disk_quota(&key);
+        self.read_slices(&collection, doubtful).await?;
         Ok(Fetched::Stored(collection))
     }
 

@@ -19,6 +19,8 @@
 //! | `collection.rs` | A list in memory and on disk |
 //! | `journal.rs` | A collection's objects, and the changes that each watch has yet to see |
 //! | `follower.rs` | Keeps a collection up to date with kube-apiserver and with the site |
+//! | `sharing.rs` | Lets kube-proxy's collections mirror those of CoreDNS |
+//! | `site_local.rs` | Keeps other sites' changes to site-local slices off the link |
 //! | `quota.rs` | Limits each account's memory and disk space, and removes what is no longer needed |
 
 mod certificate;
@@ -31,6 +33,8 @@ mod list;
 mod listener;
 mod quota;
 mod request;
+mod sharing;
+mod site_local;
 mod tokens;
 mod watch;
 
@@ -55,10 +59,12 @@ pub struct PodApi {
     tokens: Arc<Tokens>,
     /// The lists that are in memory, because they are watched or were read a moment ago.
     collections: Mutex<HashMap<CacheKey, Arc<Collection>>>,
+    /// The collections that others may mirror.
+    offered: tokio::sync::watch::Sender<Vec<Arc<Collection>>>,
 }
 
 impl PodApi {
     pub fn new(store: Arc<Store>, upstream: Arc<Upstream>, site: Arc<SiteState>, tokens: Arc<Tokens>) -> Self {
-        Self { store, upstream, site, tokens, collections: Mutex::default() }
+        Self { store, upstream, site, tokens, collections: Mutex::default(), offered: Default::default() }
     }
 }

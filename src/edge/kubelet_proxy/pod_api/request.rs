@@ -11,6 +11,7 @@ use http::{HeaderMap, Method};
 
 use super::journal::Version;
 use crate::edge::kubelet_proxy::request_info::{ApiPath, Query};
+use crate::keys::service::{TOPOLOGY, TOPOLOGY_SITE};
 
 /// The parameters that say how a list is read. All others say which objects it has.
 const READING_PARAMETERS: [&str; 9] = [
@@ -163,6 +164,19 @@ impl Target {
         self.accept.replace(METADATA_LIST, METADATA)
     }
 
+    /// The same target with one more term in a selector.
+    pub fn narrowed(&self, parameter: &str, term: &str) -> Self {
+        let mut query = Query::decode(&self.query);
+        let selector = format!("{},{term}", query.get(parameter));
+        query.set(parameter, selector.trim_start_matches(',').into());
+        Self { query: query.encode_without(&[]), ..self.clone() }
+    }
+
+    /// The same target without the site-local slices.
+    pub fn without_site_local(&self) -> Self {
+        self.narrowed("labelSelector", &format!("{TOPOLOGY}!={TOPOLOGY_SITE}"))
+    }
+
     /// The path and the query for kube-apiserver.
     pub fn with_parameters(&self, parameters: &[(&str, &str)]) -> String {
         let query = form_urlencoded::Serializer::for_suffix(self.query.clone(), 0).extend_pairs(parameters).finish();
@@ -235,6 +249,8 @@ mod tests {
         assert_eq!(listed, watched);
         assert_eq!((listed.resource, page.limit), (Some(KnownResource::EndpointSlices), None));
         assert_eq!(listed.with_parameters(&[("watch", "a&b")]), format!("{slices}&watch=a%26b"));
+        let narrowed = listed.without_site_local().narrowed("fieldSelector", "a=b").query;
+        assert_eq!(narrowed, "labelSelector=%21headless%2Choldfast.dev%2Ftopology%21%3Dsite&fieldSelector=a%3Db");
         assert_eq!((options.start, options.duration), (Start::After("7".into()), Duration::from_mins(5)));
     }
 

@@ -4,13 +4,14 @@
 //! its next watch from the last version that it has seen. So a bookmark with the journal's version follows the events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::{Response, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PodApi;
@@ -26,6 +27,8 @@ use crate::edge::offline_api::Tier;
 use crate::edge::store::WatchGuard;
 
 const INITIAL_EVENTS_END: &str = "k8s.io/initial-events-end";
+/// kube-apiserver's watch goes on for this long after a client's, which the client is about to renew.
+const RENEWAL_TIME: Duration = Duration::from_secs(2);
 
 impl PodApi {
     pub(super) async fn watch(
@@ -96,7 +99,7 @@ impl PodApi {
             allows_bookmarks: options.allows_bookmarks,
             deadline: Instant::now() + options.duration,
             changed: collection.changed.subscribe(),
-            _follower: self.follow(&collection),
+            follower: self.follow(&collection),
             _guard: self.store.start_watch(&collection.key),
             collection,
         };
@@ -113,7 +116,7 @@ struct Watcher {
     allows_bookmarks: bool,
     deadline: Instant,
     changed: watch::Receiver<()>,
-    _follower: Arc<AbortOnDropHandle<()>>,
+    follower: Arc<AbortOnDropHandle<()>>,
     _guard: Option<WatchGuard>,
 }
 
@@ -150,6 +153,12 @@ impl Watcher {
 impl Drop for Watcher {
     fn drop(&mut self) {
         *self.collection.last_used.lock() = Instant::now();
+
+        let follower = self.follower.clone();
+        tokio::spawn(async move {
+            sleep(RENEWAL_TIME).await;
+            drop(follower);
+        });
     }
 }
 

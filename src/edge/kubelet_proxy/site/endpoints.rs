@@ -90,12 +90,21 @@ impl SiteView {
         let metadata = &slice["metadata"];
         let namespace = metadata["namespace"].as_str().unwrap_or_default();
         let service = metadata["labels"][SERVICE_NAME_LABEL].as_str().unwrap_or_default();
-        let policy = self.services.get(&format!("{namespace}/{service}"));
+        let mut policy = self.services.get(&format!("{namespace}/{service}"));
+        // The copy of such a slice is not kept up to date with the other sites.
+        policy.stays_in_site |= is_site_local(slice);
         let info = SliceInfo { family, policy, is_online: self.is_online && is_current };
 
         if let Some(Value::Array(endpoints)) = slice.get_mut("endpoints") {
             endpoints.retain_mut(|endpoint| self.correct(endpoint, &info));
         }
+    }
+
+    /// How many of the slice's endpoints are on this node and its neighbours.
+    pub fn count_site_endpoints(&self, slice: &Value) -> usize {
+        let nodes =
+            slice["endpoints"].as_array().into_iter().flatten().filter_map(|endpoint| endpoint["nodeName"].as_str());
+        nodes.filter(|node| self.members.contains_key(&NodeName::from(*node))).count()
     }
 
     /// Returns a quick test of a slice's compact JSON. If that is false, this view rewrites it as `earlier` did.
@@ -143,8 +152,7 @@ impl SiteView {
 
     /// If this is a slice of the cluster's DNS Service, makes this node's own DNS pods its only endpoints.
     fn point_at_local_dns(&self, slice: &mut Value, family: Family) -> bool {
-        let (key, value) = label::CLUSTER_DNS;
-        if slice["metadata"]["namespace"] != keys::KUBE_SYSTEM || slice["metadata"]["labels"][key] != value {
+        if !is_cluster_dns(slice) {
             return false;
         }
 
@@ -168,6 +176,16 @@ impl SiteView {
         }
         true
     }
+}
+
+pub fn is_cluster_dns(slice: &Value) -> bool {
+    let (key, value) = label::CLUSTER_DNS;
+    slice["metadata"]["namespace"] == keys::KUBE_SYSTEM && slice["metadata"]["labels"][key] == value
+}
+
+/// Whether the slice has the label by which the proxy's watch leaves it out.
+pub fn is_site_local(slice: &Value) -> bool {
+    slice["metadata"]["labels"][keys::service::TOPOLOGY] == keys::service::TOPOLOGY_SITE
 }
 
 /// Sets the conditions as the EndpointSlice controller would.

@@ -12,6 +12,7 @@
 //! | `kubelet_connection.rs` | Notices that a neighbour's kubelet has stopped |
 //! | `peer.rs` | Decides what to believe about a neighbour |
 //! | `services.rs` | The settings of Services |
+//! | `summaries.rs` | Learns from the agent which slices have changed in the site |
 //! | `endpoints.rs` | Rewrites a slice |
 
 pub mod endpoints;
@@ -21,6 +22,7 @@ pub mod membership;
 mod peer;
 pub mod reports;
 pub mod services;
+pub mod summaries;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -36,6 +38,7 @@ use self::endpoints::{Member, SiteView, Source};
 use self::local_pods::LocalPods;
 use self::peer::Peer;
 use self::services::{ServicePolicies, ServicePolicy};
+use self::summaries::Summaries;
 use super::boot_files::BootFiles;
 use super::upstream::Upstream;
 use crate::edge::pod_state::PodStates;
@@ -59,6 +62,7 @@ struct SavedStates {
 
 pub struct SiteState {
     pub node: NodeName,
+    pub summaries: watch::Sender<Summaries>,
     members: watch::Sender<Site>,
     pods: Mutex<LocalPods>,
     peers: Mutex<BTreeMap<NodeName, Peer>>,
@@ -75,6 +79,7 @@ impl SiteState {
         let states = boot_files.load(STATES_FILE).map_or(Some(PodStates::new()), |saved: SavedStates| saved.states);
         Self {
             node,
+            summaries: watch::Sender::new(Summaries::Unavailable),
             members: watch::Sender::default(),
             pods: Mutex::new(LocalPods::new(states)),
             peers: Mutex::default(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::keys::service::{OPENYURT_NODE_POOL, OPENYURT_TOPOLOGY, TOPOLOGY};
+use crate::keys::service::{OPENYURT_NODE_POOL, OPENYURT_TOPOLOGY, TOPOLOGY, TOPOLOGY_SITE};
 use crate::parse::normalize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,8 +16,9 @@ pub struct ServicePolicy {
 impl ServicePolicy {
     pub fn of(service: &Value) -> Self {
         let annotation = |key: &str| service["metadata"]["annotations"][key].as_str().map(normalize);
+        let label = service["metadata"]["labels"][TOPOLOGY].as_str().map(normalize);
         Self {
-            stays_in_site: annotation(TOPOLOGY).as_deref() == Some("site")
+            stays_in_site: [label, annotation(TOPOLOGY)].contains(&Some(TOPOLOGY_SITE.into()))
                 || annotation(OPENYURT_TOPOLOGY).as_deref() == Some(OPENYURT_NODE_POOL),
             publishes_not_ready: service["spec"]["publishNotReadyAddresses"] == true,
         }
@@ -59,5 +60,6 @@ mod tests {
             let service = json!({"metadata": {"annotations": {key: value}}});
             assert_eq!(ServicePolicy::of(&service).stays_in_site, expected, "{key}: {value}");
         }
+        assert!(ServicePolicy::of(&json!({"metadata": {"labels": {TOPOLOGY: "Site"}}})).stays_in_site);
     }
 }

@@ -4,6 +4,8 @@
 //! start-up, repeatedly during an outage, and otherwise only after a request has failed or is slow. A slow link is
 //! therefore not mistaken for a dead one, and a healthy link carries no probes.
 
+mod body;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http::{Request, Response, Uri};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::Full;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
@@ -20,8 +22,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+pub use self::body::{GZIP, TooLarge, sanitized};
 use super::PROXY_CREDENTIALS_FILE;
-use super::metrics::ONLINE;
+use super::metrics::{ONLINE, UPLINK};
 use super::response::{self, Body};
 use crate::edge::kubeconfig::{Kubeconfig, Pem};
 use crate::k8s::Backoff;
@@ -38,8 +41,13 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The range of the pauses between probes during an outage.
 const MIN_PROBE_BACKOFF: Duration = Duration::from_millis(300);
 const MAX_PROBE_BACKOFF: Duration = Duration::from_secs(3);
-/// Together these are well within the time after which a node without heartbeats is marked as not ready.
-const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The kubelet's own.
+const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
+/// A connection is pinged when it has been silent for this much longer than the heartbeat interval, so a working one
+/// that carries the heartbeats never is. With [`PONG_TIMEOUT`], a dead one is replaced before the node is marked as not ready.
+const PING_DELAY: Duration = Duration::from_secs(3);
+/// As in client-go. It keeps load balancers from closing the connection.
+const MIN_POD_PING_INTERVAL: Duration = Duration::from_secs(30);
 const PONG_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// kube-apiserver may allow as few as 100. Beyond its limit, a heartbeat would have to wait for a watch to end.
@@ -60,10 +68,6 @@ pub struct ClientIdentity {
 
 /// The client certificate of a request. A pod's request has none, and is authenticated by its token.
 pub type Identity = Option<Arc<ClientIdentity>>;
-
-#[derive(Debug, thiserror::Error)]
-#[error("the response is too large")]
-pub struct TooLarge;
 
 #[derive(Clone, Default, PartialEq)]
 enum Link {
@@ -102,6 +106,7 @@ pub struct Upstream {
     pod_pool: Mutex<Pool>,
     link: watch::Sender<Link>,
     probe_requested: Notify,
+    heartbeat_interval: watch::Sender<Duration>,
 }
 
 #[derive(Default)]
@@ -145,6 +150,7 @@ impl Upstream {
             pod_pool: Mutex::default(),
             link: watch::Sender::default(),
             probe_requested: Notify::new(),
+            heartbeat_interval: watch::Sender::new(DEFAULT_HEARTBEAT_INTERVAL),
         })
     }
 
@@ -164,8 +170,30 @@ impl Upstream {
         Some(kubeconfig)
     }
 
-    /// Keeps track of whether kube-apiserver is reachable. It never returns.
+    /// `None` stands for the kubelet's own interval.
+    pub fn set_heartbeat_interval(&self, interval: Option<Duration>) {
+        let interval = interval.unwrap_or(DEFAULT_HEARTBEAT_INTERVAL);
+        self.heartbeat_interval.send_if_modified(|current| std::mem::replace(current, interval) != interval);
+    }
+
+    /// Keeps track of whether kube-apiserver is reachable, and of the heartbeat interval. It never returns.
     pub async fn monitor(&self) {
+        // The interval of a connection's pings cannot be changed.
+        let mut heartbeat_interval = self.heartbeat_interval.subscribe();
+        let follow_interval = async {
+            while heartbeat_interval.changed().await.is_ok() {
+                self.close_connections().await;
+            }
+        };
+        tokio::join!(self.monitor_link(), follow_interval);
+    }
+
+    async fn close_connections(&self) {
+        *self.kubelet_pool.lock().await = Pool::default();
+        *self.pod_pool.lock().await = Pool::default();
+    }
+
+    async fn monitor_link(&self) {
         let mut backoff = Backoff::new(MIN_PROBE_BACKOFF, MAX_PROBE_BACKOFF);
         loop {
             let outage = self.probe().await.err().map(|error| format!("{error:#}"));
@@ -177,9 +205,7 @@ impl Upstream {
                 sleep(SLOW_RESPONSE).await;
                 self.probe_requested.notified().await;
             } else {
-                // Dropping the pool closes every connection.
-                *self.kubelet_pool.lock().await = Pool::default();
-                *self.pod_pool.lock().await = Pool::default();
+                self.close_connections().await;
                 backoff.sleep().await;
             }
         }
@@ -240,18 +266,6 @@ impl Upstream {
         timeout(RESPONSE_TIMEOUT, self.send(identity, request)).await.context("kube-apiserver does not answer")?
     }
 
-    /// Reads a whole response. It fails when an outage starts, and with [`TooLarge`] after `limit` bytes.
-    pub async fn read_body(&self, body: Body, limit: usize) -> anyhow::Result<Bytes> {
-        tokio::select! {
-            collected = Limited::new(body, limit).collect() => match collected {
-                Ok(body) => Ok(body.to_bytes()),
-                Err(error) if error.is::<LengthLimitError>() => Err(TooLarge.into()),
-                Err(error) => Err(anyhow!(error)),
-            },
-            cause = self.until_offline() => Err(anyhow!(cause)),
-        }
-    }
-
     /// Sends a request whose URI has only a path and a query. During an outage this fails at once.
     pub async fn send(&self, identity: &Identity, request: Request<Full<Bytes>>) -> anyhow::Result<Response<Body>> {
         let probe_if_slow = async {
@@ -298,9 +312,12 @@ impl Upstream {
             }
             None => (tls::client_without_certificate(&Roots::from_pem(&ca)?), POD_STREAM_WINDOW),
         };
+        let min_ping_interval = if identity.is_some() { Duration::ZERO } else { MIN_POD_PING_INTERVAL };
+        let ping_interval = min_ping_interval.max(*self.heartbeat_interval.borrow() + PING_DELAY);
+
         let io = self.connect(&target, tls).await?;
         let mut builder = Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PONG_TIMEOUT);
+        builder.timer(TokioTimer::new()).keep_alive_interval(ping_interval).keep_alive_timeout(PONG_TIMEOUT);
         builder.initial_stream_window_size(stream_window).initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
 
@@ -322,7 +339,7 @@ impl Upstream {
         tls.alpn_protocols = vec![b"h2".into()];
 
         let socket = dial::through(self.http_proxy(&address)?, &address).await?;
-        let handshake = dial::secure(socket, server_name, tls);
+        let handshake = dial::secure(UPLINK.count(socket), server_name, tls);
         let io = timeout(HANDSHAKE_TIMEOUT, handshake).await.context("the TLS handshake timed out")??;
 
         let (_, tls_session) = io.get_ref();

@@ -65,7 +65,8 @@ impl Replicas {
     fn restart(&self, variables: &str, flags: &str) {
         self.stop();
         let spawn = |Server { name, ip, .. }: Server| {
-            let own_flags = format!("--kubeconfig server.kubeconfig --bind {ip} --advertise {ip} --drain 0");
+            let own_flags =
+                format!("--kubeconfig server.kubeconfig --bind {ip} --advertise {ip} --drain 0 --node-metrics");
             // An empty environment keeps any cloud credentials of this machine away from the servers.
             let inherited = "PATH=$PATH HOLDFAST_TEST_TIMERS=$HOLDFAST_TEST_TIMERS";
             let server = format!("env -i {inherited} POD_NAME={name} {variables} holdfast server {own_flags} {flags}");

@@ -316,3 +316,31 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
     wait_for(|| mirror_pod().wait_until_ok(), |pod| !pod.contains("hunter2"));
     convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
 }
+
+#[test]
+fn heartbeat_interval_saves_heartbeats_and_one_that_is_too_long_is_given_up() {
+    let env = converted(TestEnv::with_nodes(1));
+    let node = &env.nodes[0];
+    enable_cache(node, "").ok();
+    env.afterwards(format!("kubectl label node {node} holdfast.dev/heartbeat-interval-"));
+    let set_interval =
+        |value| sh(format!("kubectl label node {node} --overwrite holdfast.dev/heartbeat-interval={value}")).ok();
+    let skipped = || node.scrape(CACHE_METRICS_PORT).find(r#"holdfast_cache_requests_total{source="proxy"}"#);
+
+    set_interval("60");
+    doctor::wait_for_findings(&[("heartbeats warning", "\"60\" is not a duration from 10s to 5m", "such as 30s")]);
+    assert_eq!(skipped(), None);
+
+    // This kubelet renews its Lease every 2 s, and the cluster waits for 8 s. So every other renewal is enough.
+    set_interval("10s");
+    wait_for(skipped, |count| *count >= Some(3.0));
+    assert!(node.is_ready() && node.session()["heartbeatIntervalTooLong"].is_null());
+
+    set_interval("1m");
+    doctor::wait_for_findings(&[("heartbeats warning", &format!("now ignore it: {node}"), "grace-period")]);
+    node.wait_until_ready();
+    let (so_far, forwarded) = (skipped(), || node.scrape(CACHE_METRICS_PORT).value("holdfast_cache_heartbeats_total"));
+    let forwarded_so_far = forwarded();
+    wait_for(forwarded, |count| *count >= forwarded_so_far + 3.0);
+    assert_eq!(skipped(), so_far);
+}

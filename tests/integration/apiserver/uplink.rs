@@ -1,0 +1,201 @@
+//! What the kubelet proxy keeps off a node's link, and the counts of what crosses it.
+
+use crate::harness::kubelet_proxy::KubeletProxy;
+use crate::harness::*;
+
+const SLICES: &str = "/apis/discovery.k8s.io/v1";
+const TOPOLOGY: &str = "holdfast.dev/topology";
+
+/// The bytes that the proxy receives while `work` runs.
+fn received_during(proxy: &KubeletProxy, work: impl FnOnce()) -> u64 {
+    let received = || proxy.status()["traffic"]["receivedBytes"].as_u64().unwrap();
+    let before = received();
+    work();
+    received() - before
+}
+
+/// Returns the token of a pod whose account is treated like kube-proxy's, and may list and watch what it does.
+fn network_token(env: &TestEnv, proxy: &KubeletProxy, account: &str) -> String {
+    env.afterwards(format!("kubectl delete clusterrolebinding {}-{account} --ignore-not-found", env.namespace));
+    let role = "--clusterrole system:node-proxier";
+    env.sh(format!("kubectl create clusterrolebinding $NS-{account} {role} --serviceaccount $NS:{account}")).ok();
+
+    let token = proxy.issue_token(&proxy.add_pod(env, account, json!({})), json!({}));
+    wait_for(|| proxy.get(&token, &env.path(SLICES, "endpointslices")), |reply| reply.code == 200);
+    token
+}
+
+/// Waits until kube-apiserver has started a watch of the proxy's, or the proxy has given it up for a shared one.
+fn wait_until_quiet(proxy: &KubeletProxy) {
+    let traffic = || received_during(proxy, || drop(sh("sleep 1").ok()));
+    wait_for(traffic, |bytes| *bytes == 0);
+}
+
+#[test]
+fn site_local_slice_crosses_the_link_only_when_it_changes_in_the_site() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let slices = env.path(SLICES, "endpointslices");
+    // About 7 kB, of which the node has a use for the first endpoint.
+    let endpoints = |own: Option<&str>, round: usize| {
+        let own = own.map(|address| json!({"addresses": [address], "nodeName": node.0}));
+        let other = |index| json!({"addresses": [format!("10.8.{round}.{index}")], "nodeName": format!("far-{index}")});
+        json!({"endpoints": own.into_iter().chain((1..100).map(other)).collect::<Vec<_>>()})
+    };
+    let add_slice = |name: &str, own| {
+        let mut slice = endpoints(own, 0);
+        slice["metadata"] = json!({"name": name, "labels": {"test": env.namespace, TOPOLOGY: "site"}});
+        slice["addressType"] = "IPv4".into();
+        create(&slices, &slice);
+    };
+    let change = |patch: Value| drop(merge_patch(&format!("{slices}/here"), &patch));
+    add_slice("here", Some("10.9.0.1"));
+    add_slice("elsewhere", None);
+
+    let proxy = KubeletProxy::start(&env, node);
+    let token = network_token(&env, &proxy, "system");
+    let path = format!("{SLICES}/endpointslices?labelSelector=test={}", env.namespace);
+    wait_for(|| items(&proxy.get(&token, &path).body).iter().map(name).collect::<Vec<_>>(), |names| names == &["here"]);
+    let watch = proxy.curl(&token, "", &format!("{path}&watch=1")).spawn();
+    assert_lacks(&watch.wait_for_log("10.9.0.1"), "10.8.");
+
+    let bytes = received_during(&proxy, || {
+        (1..=30).for_each(|round| change(endpoints(Some("10.9.0.1"), round)));
+        change(endpoints(Some("10.9.0.2"), 30));
+        watch.wait_for_log("10.9.0.2");
+    });
+    assert!((5000..40_000).contains(&bytes), "31 changes of 7 kB, of which one was in the site, took {bytes} bytes");
+
+    // The endpoint stays in use while the label comes and goes.
+    change(json!({"metadata": {"labels": {TOPOLOGY: null}}}));
+    watch.wait_for_log("10.8.30.1");
+    change(json!({"metadata": {"labels": {TOPOLOGY: "site", "again": "labelled-again"}}}));
+    assert_lacks(&watch.wait_for_log("labelled-again"), "DELETED");
+
+    proxy.set_link(false);
+    add_slice("new", Some("10.9.0.3"));
+    change(endpoints(None, 31));
+    proxy.set_link(true);
+    watch.wait_for_log("10.9.0.3");
+    let last_state = || watch.log().lines().rfind(|line| line.contains("\"here\"")).unwrap().to_owned();
+    wait_for(last_state, |line| line.contains("DELETED") || line.contains("\"endpoints\":[]"));
+    assert_lacks(&watch.log(), "elsewhere");
+
+    // Without summaries, the proxy watches every slice.
+    node.sh("nft add rule ip link cut tcp dport 8132 reject with tcp reset").ok();
+    watch.wait_for_log("elsewhere");
+    change(endpoints(Some("10.9.0.4"), 31));
+    watch.wait_for_log("10.9.0.4");
+}
+
+#[test]
+fn two_accounts_share_one_watch_for_as_long_as_each_is_allowed_it() {
+    let env = TestEnv::with_nodes(1);
+    let proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let [dns, kube_proxy] = ["system", "second"].map(|account| network_token(&env, &proxy, account));
+    let services = env.path("/api/v1", "services");
+    let add_service = |name: &str, labels: Value| {
+        let metadata = json!({"name": name, "labels": labels, "annotations": {"pad": "x".repeat(50_000)}});
+        create(
+            &services,
+            &json!({"metadata": metadata, "spec": {"type": "ExternalName", "externalName": "a.example"}}),
+        );
+    };
+
+    add_service("first", json!({}));
+    let watch_all = || proxy.curl(&dns, "", &format!("{services}?watch=1")).spawn();
+    let mut all = watch_all();
+    let some = proxy.curl(&kube_proxy, "", &format!("{services}?watch=1&labelSelector=!hidden")).spawn();
+    all.wait_for_log("first");
+    some.wait_for_log("first");
+    wait_until_quiet(&proxy);
+
+    let bytes = received_during(&proxy, || {
+        add_service("concealed", json!({"hidden": "yes"}));
+        (0..9).for_each(|number| add_service(&format!("shared-{number}"), json!({})));
+        all.wait_for_log("shared-8");
+        assert_lacks(&some.wait_for_log("shared-8"), "concealed");
+    });
+    assert!((500_000..750_000).contains(&bytes), "ten Services of 50 kB took {bytes} bytes");
+
+    env.sh("kubectl label service first hidden=now; kubectl label service concealed hidden-").ok();
+    assert_has(&some.wait_for_log("concealed"), "DELETED");
+    proxy.set_link(false);
+    assert_lacks(
+        &proxy.get(&kube_proxy, &format!("{services}?labelSelector=!hidden")).is(200, "shared-8").to_string(),
+        "first",
+    );
+    proxy.set_link(true);
+
+    drop(all);
+    env.sh("sleep 3").ok();
+    add_service("alone", json!({}));
+    some.wait_for_log("alone");
+
+    all = watch_all();
+    all.wait_for_log("alone");
+    wait_until_quiet(&proxy);
+    env.sh("kubectl delete clusterrolebinding $NS-second").ok();
+    some.wait_for_log("\"code\":403");
+    add_service("last", json!({}));
+    all.wait_for_log("\"last\"");
+}
+
+#[test]
+fn kubelets_list_is_compressed_and_its_watch_continues_after_an_outage() {
+    let env = TestEnv::with_nodes(1);
+    let proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let services = env.path("/api/v1", "services");
+    let add_service = |name: &str| {
+        let metadata = json!({"name": name, "annotations": {"pad": "x".repeat(200_000)}});
+        create(
+            &services,
+            &json!({"metadata": metadata, "spec": {"type": "ExternalName", "externalName": "a.example"}}),
+        );
+    };
+    add_service("before");
+    proxy.list_pods();
+
+    let mut list = Value::Null;
+    let bytes = received_during(&proxy, || list = proxy.read_as_kubelet(&services).is(200, "before"));
+    assert!(bytes < 20_000, "a list of 200 kB took {bytes} bytes");
+    let path = format!("{services}?watch=1&resourceVersion={}", text(&list["metadata"]["resourceVersion"]));
+
+    proxy.set_link(false);
+    let mut held = proxy.curl_as_kubelet("-fv", &path).spawn();
+    held.wait_for_log("HTTP/2 200");
+    add_service("meanwhile");
+    proxy.set_link(true);
+    assert_eq!(held.wait(), 0);
+    assert_lacks(&held.log(), "ERROR");
+    assert_lacks(&proxy.curl_as_kubelet("", &path).spawn().wait_for_log("meanwhile"), "before");
+
+    proxy.set_link(false);
+    proxy.read_as_kubelet(&services).is(200, "meanwhile");
+    let pods = format!("/api/v1/pods?fieldSelector=spec.nodeName={}&watch=1&resourceVersion=7", proxy.node);
+    proxy.as_kubelet("GET", &pods, &Value::Null).is(503, "offline");
+}
+
+#[test]
+fn operator_sees_the_bytes_on_a_nodes_link() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let proxy = KubeletProxy::start(&env, node);
+    proxy.list_pods();
+    let counted = node.scrape(10270).value(r#"holdfast_cache_uplink_bytes_total{direction="received"}"#);
+    assert!(counted > 1000.0, "a TLS handshake alone has more than {counted} bytes");
+    assert!(node.scrape(10267).value(r#"holdfast_agent_uplink_bytes_total{direction="sent"}"#) > 1000.0);
+
+    wait_for(|| node.session()["apiTraffic"]["receivedBytes"].as_f64(), |reported| *reported >= Some(counted));
+    let servers = || Scrape::join(Server::all().iter().map(Server::scrape));
+    let of_node = format!(r#"holdfast_node_uplink_bytes_total{{connection="api",node="{node}"}}"#);
+    wait_for(|| servers().find(&of_node), |reported| *reported >= Some(counted));
+    assert!(servers().value(r#"holdfast_uplink_bytes_total{connection="tunnel"}"#) > 1000.0);
+
+    for command in ["holdfast nodes --node", "kubectl get sessions.holdfast.dev"] {
+        let table = sh(format!("{command} {node} -o wide")).ok();
+        assert_has(&table.replace('-', " "), "API TRAFFIC");
+        assert_eq!(table.matches("B/").count(), 2, "{table}");
+        assert_lacks(&sh(format!("{command} {node}")).ok(), "TRAFFIC");
+    }
+}
