@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use bytes::Bytes;
-use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HOST};
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::request::Parts;
 use http::uri::InvalidUri;
 use http::{HeaderMap, Request, Response, StatusCode};
@@ -21,6 +21,7 @@ use tracing::debug;
 use super::csi_node_writes::is_csi_node_write;
 use super::heartbeats::Heartbeat;
 use super::kubelet_view::{KubeletView, RawList};
+use super::lease;
 use super::metrics::{HEARTBEATS, REQUESTS};
 use super::request_info::{RequestInfo, RequestedVersion, Verb};
 use super::response::{self, Body, JSON};
@@ -61,6 +62,9 @@ impl Proxy {
             REQUESTS.with_label_values(&["proxy"]).inc();
             return response;
         }
+
+        let shortened = heartbeat.and_then(|_| lease::without_managed_fields(&body));
+        let body = shortened.map_or(body, Bytes::from);
 
         let started = Instant::now();
         let Ok(request) = upstream_request(head, body, info.as_ref()) else {
@@ -184,6 +188,8 @@ fn upstream_request(
     };
     head.uri = target.parse()?;
     head.headers.remove(HOST);
+    // The body may have been shortened.
+    head.headers.remove(CONTENT_LENGTH);
 
     if let Some(info) = info {
         // A kubelet prefers protobuf but also reads JSON, which can be cached without knowing its fields.

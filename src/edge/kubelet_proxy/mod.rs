@@ -16,6 +16,7 @@
 //! | `kubelet_view.rs` | Changes the objects that the kubelet reads, so that pods call the proxy |
 //! | `status_writes.rs` | Learns the pods' addresses and readiness from the kubelet |
 //! | `heartbeats.rs` | Sends fewer heartbeats on a metered link |
+//! | `lease.rs` | Shortens each heartbeat |
 //! | `csi_node_writes.rs` | Stores which CSI drivers the kubelet has registered |
 //! | `pod_api/` | The API for pods |
 //! | `site/` | The true endpoints of this node and its neighbours |
@@ -33,6 +34,7 @@ mod event_reader;
 mod handler;
 mod heartbeats;
 mod kubelet_view;
+mod lease;
 mod listener;
 mod metrics;
 mod pod_api;
