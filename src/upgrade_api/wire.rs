@@ -1,10 +1,11 @@
 //! The messages about upgrades that a server and an agent exchange through the tunnel.
 //!
-//! They use two kinds of stream:
+//! They use three kinds of stream:
 //!
 //! - The control stream stays open for the whole session, and carries [`ToServer`] and [`ToAgent`].
 //! - A server opens an approval stream before it replaces a pod. It sends one [`ApprovalRequest`], and the agent sends
 //!   one [`ApprovalResponse`].
+//! - A server may open a stream to verify the new pod, on which the agent sends one [`NewConnection`].
 //!
 //! An agent that was offline can be older than the servers. So, as in the tunnel's own protocol, fields and variants
 //! may be added, but their serialized names must never change.
@@ -38,6 +39,14 @@ pub enum ApprovalResponse {
     Yes { millis: u64 },
     /// The pod must not be replaced yet. The reason appears in the upgrade's status.
     No { reason: String },
+}
+
+/// Says that the agent has opened a new connection to a server. An agent that cannot rejects the stream.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NewConnection {
+    /// By the node's clock.
+    pub started_at: jiff::Timestamp,
 }
 
 /// A message from an agent on the control stream.

@@ -70,6 +70,16 @@ impl Dialer {
         self.try_each_address(ask_for_time).await
     }
 
+    /// As [`Self::probe`], for a running agent.
+    pub(super) async fn probe_counted(&self, traffic: &TrafficCounter) -> anyhow::Result<()> {
+        let tls = self.anonymous_tls()?;
+        let ask_for_time = |socket, address| {
+            let (socket, tls) = (traffic.count(socket), tls.clone());
+            async move { dial::probe(socket, &address, tls).await.map(drop) }
+        };
+        self.try_each_address(ask_for_time).await
+    }
+
     fn credentials(&self) -> anyhow::Result<Credentials> {
         if self.kubelet_certificate.is_empty() {
             let token = read_file(&self.token_file)?.trim().to_owned();

@@ -10,7 +10,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +24,8 @@ use crate::k8s::Backoff;
 use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::dial;
 use crate::tunnel::transport::http2::{self, Incoming, Limits};
-use crate::tunnel::transport::wire::path;
+use crate::tunnel::transport::wire::{self, path};
+use crate::upgrade_api::wire::NewConnection;
 
 /// How long the agent stays ready without a connection, so that the failure of one replica does not make it unready.
 const READY_GRACE: Duration = Duration::from_secs(15);
@@ -88,6 +91,7 @@ struct ConnectionHandle {
 
 /// Connects, and reconnects whenever necessary. It never returns.
 pub async fn run(agent: Arc<Agent>, dialer: Dialer) {
+    let dialer = Arc::new(dialer);
     let mut backoff = Backoff::new(MIN_RECONNECT_BACKOFF, MAX_RECONNECT_BACKOFF.get());
     let mut connections = JoinSet::new();
     let mut newest = ConnectionHandle::default();
@@ -102,7 +106,7 @@ pub async fn run(agent: Arc<Agent>, dialer: Dialer) {
 
                 // Frees the tasks of connections that have ended.
                 while connections.try_join_next().is_some() {}
-                connections.spawn(serve_connection(agent.clone(), connection, newest.clone()));
+                connections.spawn(serve_connection(agent.clone(), dialer.clone(), connection, newest.clone()));
                 newest.needs_replacement.cancelled().await;
 
                 last_logged_error.clear();
@@ -124,8 +128,13 @@ pub async fn run(agent: Arc<Agent>, dialer: Dialer) {
 }
 
 #[instrument(name = "tunnel_connection", level = "debug", skip_all)]
-async fn serve_connection(agent: Arc<Agent>, connection: dial::Connection, handle: ConnectionHandle) {
-    let on_stream = |incoming| serve_stream(agent.clone(), handle.clone(), incoming);
+async fn serve_connection(
+    agent: Arc<Agent>,
+    dialer: Arc<Dialer>,
+    connection: dial::Connection,
+    handle: ConnectionHandle,
+) {
+    let on_stream = |incoming| serve_stream(agent.clone(), dialer.clone(), handle.clone(), incoming);
     let reason = http2::serve(connection, Limits::AGENT, on_stream).await;
 
     if !handle.superseded.is_cancelled() {
@@ -136,7 +145,12 @@ async fn serve_connection(agent: Arc<Agent>, connection: dial::Connection, handl
 }
 
 #[instrument(name = "tunnel_stream", level = "debug", skip_all, fields(path = incoming.path()))]
-async fn serve_stream(agent: Arc<Agent>, handle: ConnectionHandle, incoming: Incoming) -> anyhow::Result<()> {
+async fn serve_stream(
+    agent: Arc<Agent>,
+    dialer: Arc<Dialer>,
+    handle: ConnectionHandle,
+    incoming: Incoming,
+) -> anyhow::Result<()> {
     match incoming.path() {
         path::APPROVAL => approval::serve(&agent, incoming.accept()?).await,
         path::CONTROL => {
@@ -148,6 +162,17 @@ async fn serve_stream(agent: Arc<Agent>, handle: ConnectionHandle, incoming: Inc
         path::MOVE => {
             handle.needs_replacement.cancel();
             incoming.accept().map(drop)
+        }
+        path::NEW_CONNECTION => {
+            let started_at = Timestamp::now();
+            match Box::pin(dialer.probe_counted(&agent.traffic.tunnel)).await {
+                Ok(()) => {
+                    let mut stream = incoming.accept()?;
+                    wire::send(&mut stream, &NewConnection { started_at }).await?;
+                    Ok(stream.shutdown().await?)
+                }
+                Err(error) => incoming.reject(&format!("{error:#}")),
+            }
         }
         other if other.starts_with(path::DIAL) => agent.ports.serve(incoming).await,
         _ => incoming.reject("this agent serves no such stream; it may be too old"),

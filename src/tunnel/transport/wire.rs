@@ -34,6 +34,8 @@ pub mod path {
     pub const KUBELET: &str = "kubelet";
     /// Asks an agent to reconnect, and to keep this connection only for the streams that are already open.
     pub const MOVE: &str = "/move";
+    /// Asks an agent to show that it can open a new connection to a server.
+    pub const NEW_CONNECTION: &str = "/new-connection";
     /// Asks a replica for a [`super::SessionDetail`] of each of its sessions.
     pub const DETAILS: &str = "/details";
     /// Asks a replica for its current sessions and then for each change, as [`super::SessionEvent`]s.

@@ -22,6 +22,37 @@ fn revision_that_kills_the_network_stops_at_the_first_batch() {
     till.wait_for_image(second, "box:2");
 }
 
+#[test]
+fn new_connection_of_the_agent_spares_a_pod_only_the_last_heartbeat() {
+    let env = TestEnv::with_nodes(3);
+    let [healthy, firewalled, silent] = &env.nodes[..] else { unreachable!() };
+    let till = DaemonSet::start(&env, json!({STRATEGY: "auto", BUDGET: "3"}));
+    till.patch_spec(json!({"minReadySeconds": 6}));
+
+    let rule =
+        "table ip new { chain out { type filter hook output priority 0; tcp dport 8132 tcp flags syn reject; }; }";
+    firewalled.sh(&format!("nft '{rule}'")).ok();
+    let _firewall = Cleanup(format!("nsenter --net=/run/netns/lab-{firewalled} nft delete table ip new"));
+    env.nodes.iter().for_each(|node| set_behaviour(node, Behaviour::LeaseStuckAt(jiff::Timestamp::now())));
+    till.set_image("box:2");
+
+    // The first two send a heartbeat once their pods have been ready for the minimum, and none after that.
+    let pods = [healthy, firewalled, silent].map(|node| env.pod(&till.wait_for_image(node, "box:2")));
+    for (node, pod) in [healthy, firewalled].into_iter().zip(&pods) {
+        wait_until(|| time_since_readiness_changed(pod) > Duration::from_secs(2));
+        let ready_at: jiff::Timestamp = text(&condition(pod, "Ready").unwrap()["lastTransitionTime"]).parse().unwrap();
+        set_behaviour(node, Behaviour::LeaseStuckAt(ready_at + Duration::from_secs(2)));
+    }
+    env.wait_for_event("UpgradeProven", &format!("on node {healthy}"));
+    wait_until(|| pods.iter().all(|pod| time_since_readiness_changed(pod) > Duration::from_secs(11)));
+    assert_eq!(env.events("UpgradeProven").matches("on node").count(), 1);
+
+    for node in [firewalled, silent] {
+        set_behaviour(node, Behaviour::Normal);
+        env.wait_for_event("UpgradeProven", &format!("on node {node}"));
+    }
+}
+
 /// Long enough for a pod that is not ready to count as broken, and for the controller to act on that.
 fn past_the_grace_period() -> Duration {
     timer("unready-grace") + 2 * timer("waiting-reconcile")

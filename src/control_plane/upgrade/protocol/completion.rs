@@ -18,6 +18,9 @@ use crate::timer::{Timer, TimerName};
 /// How long a node may be without a pod before the controller checks that the DaemonSet still selects it. The new pod
 /// usually appears sooner, which saves reading the Node.
 const NEW_POD_EXPECTED_WITHIN: Timer = Timer::from_secs(TimerName::ReplacementOverdue, 10);
+/// A kubelet's default. A heartbeat may come this much before the end of `minReadySeconds`, if the node's agent then opens
+/// a new connection. It never counts before the least time for which every pod must be ready.
+const HEARTBEAT_INTERVAL: SignedDuration = SignedDuration::from_secs(10);
 
 /// Whether an in-flight upgrade has ended, and how.
 enum UpgradeStatus<'a> {
@@ -127,20 +130,28 @@ async fn check_new_pod<'a>(
     upgrade: &InFlightUpgrade,
     min_ready: SignedDuration,
 ) -> kube::Result<UpgradeStatus<'a>> {
-    // Each of the first two tests saves an API call.
+    // This test saves an API call.
     let any_heartbeat_could_verify = upgrade.is_verified(cached, Some(Timestamp::MAX), min_ready);
     if !any_heartbeat_could_verify {
         return Ok(UpgradeStatus::InFlight);
     }
 
     let heartbeat = cluster.last_heartbeat(&cached.node).await?;
-    if !upgrade.is_verified(cached, heartbeat, min_ready) {
+    let may_be_spared_the_next = upgrade.is_verified(cached, heartbeat, min_ready - HEARTBEAT_INTERVAL)
+        && !upgrade.is_verified(cached, heartbeat, min_ready)
+        && upgrade.is_verified(cached, Some(cluster.now()), min_ready);
+    let connection = may_be_spared_the_next.then(|| cluster.new_connection(cached)).flatten();
+
+    let is_verified = |pod: &PodInfo| {
+        upgrade.is_verified(pod, heartbeat, min_ready - HEARTBEAT_INTERVAL)
+            && upgrade.is_verified(pod, heartbeat.max(connection), min_ready)
+    };
+    if !is_verified(cached) {
         return Ok(UpgradeStatus::InFlight);
     }
 
-    // The pod may have crashed before that heartbeat without the cache showing it yet.
-    let live = cluster.get_pod(cached).await?;
-    let is_verified = live.is_some_and(|live| upgrade.is_verified(&live, heartbeat, min_ready));
+    // The pod may have crashed before either of those without the cache showing it yet.
+    let is_verified = cluster.get_pod(cached).await?.is_some_and(|live| is_verified(&live));
     Ok(if is_verified { UpgradeStatus::Verified(cached) } else { UpgradeStatus::InFlight })
 }
 

@@ -75,6 +75,10 @@ pub trait Cluster {
     /// When the node's kubelet last renewed its Lease, by the node's own clock.
     async fn last_heartbeat(&self, node: &NodeName) -> kube::Result<Option<Timestamp>>;
 
+    /// Has the agent on the pod's node open a new connection to a server, once for each pod. A later call returns the time
+    /// at which the agent began, by the node's own clock, if it has succeeded.
+    fn new_connection(&self, pod: &PodInfo) -> Option<Timestamp>;
+
     /// Reads the pod that has the name of `pod`.
     async fn get_pod(&self, pod: &PodInfo) -> kube::Result<Option<PodInfo>>;
 

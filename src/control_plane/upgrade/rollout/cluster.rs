@@ -124,6 +124,10 @@ impl Cluster for Worker {
         Ok(lease.and_then(|lease| lease.spec?.renew_time).map(|time| time.0))
     }
 
+    fn new_connection(&self, pod: &PodInfo) -> Option<Timestamp> {
+        self.connection_checks.poll(&self.context.registry, pod)
+    }
+
     async fn get_pod(&self, pod: &PodInfo) -> kube::Result<Option<PodInfo>> {
         let live = self.pod_api().get_opt(&pod.name).await?;
         Ok(live.as_ref().map(PodInfo::from))

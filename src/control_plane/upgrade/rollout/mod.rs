@@ -10,6 +10,7 @@
 //! | `snapshot` | Gathers the planner's input from the informer cache |
 //! | `cluster` | The API calls that the replacement protocol makes |
 //! | `approval` | Asks a node whether its pod may be replaced now |
+//! | `connection_check` | Asks an upgraded node to open a new connection |
 //! | `trial`, `references` | Checks that a new pod could take an old one's place, and that what it mounts exists |
 //! | `pinned` | Stores a pinned DaemonSet's templates, and checks that its pods can come back |
 //! | `pulls`, `pull_slots` | Creates and deletes pull pods; limits their number |
@@ -19,6 +20,7 @@
 
 mod approval;
 mod cluster;
+mod connection_check;
 mod metrics;
 mod pinned;
 mod pull_slots;

@@ -25,8 +25,8 @@ use crate::control_plane::upgrade::protocol::{self, Cluster, MAX_CONCURRENT_CALL
 use crate::control_plane::upgrade::recovery::Rollout;
 use crate::control_plane::upgrade::revisions::{Revisions, Templates, store};
 use crate::control_plane::upgrade::rollout_state::{History, RolloutState, StoredRolloutState};
-use crate::k8s::NodeName;
 use crate::k8s::events::Severity;
+use crate::k8s::{NodeName, PodInfo};
 use crate::upgrade_api::TargetRevision;
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
@@ -83,6 +83,8 @@ impl Worker {
     ) -> kube::Result<Requeue> {
         let snapshot_started = Instant::now();
         self.setbacks.retain(|pod| self.context.cache.pod(pod).is_some());
+        let is_in_flight = |pod: Arc<PodInfo>| stored.state.in_flight.contains_key(&pod.node);
+        self.connection_checks.retain(|pod| self.context.cache.pod(pod).is_some_and(is_in_flight));
         let pod_is_due = self.pinned_nodes_with_pod_due(&stored.state, revisions);
         let mut nodes = self.snapshot_nodes(stored.state.in_flight.keys().chain(&pod_is_due));
         self.planning_time = snapshot_started.elapsed();

@@ -16,6 +16,7 @@ use tracing::{Instrument, debug, info_span, warn};
 
 use super::Context;
 use super::approval::ApprovalPoller;
+use super::connection_check::ConnectionChecks;
 use super::metrics::RolloutGauges;
 use super::pinned::PinChecks;
 use super::report::{Report, publish_report, read_report};
@@ -86,6 +87,7 @@ pub struct Worker {
     failed_reports: Option<Streak>,
     /// One for each pod, by UID, whose node has denied the upgrade.
     pub(super) approval_pollers: HashMap<Uid, ApprovalPoller>,
+    pub(super) connection_checks: ConnectionChecks,
     /// Each node's pod as it was last seen.
     pub(super) last_seen_pods: HashMap<NodeName, Arc<PodInfo>>,
     /// Triggers a reconcile.
@@ -112,6 +114,7 @@ impl Worker {
             failed_reconciles: None,
             failed_reports: None,
             approval_pollers: HashMap::new(),
+            connection_checks: ConnectionChecks::default(),
             last_seen_pods: HashMap::new(),
             trigger: Arc::default(),
             gauges: RolloutGauges::new(&daemon_set),

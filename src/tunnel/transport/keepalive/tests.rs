@@ -63,7 +63,10 @@ impl Link {
 
         let downstream = async {
             let mut buffer = [0; 4096];
-            while matches!(working, Working::BothWays | Working::ToAgent) {
+            if !matches!(working, Working::BothWays | Working::ToAgent) {
+                return;
+            }
+            loop {
                 match from_server.read(&mut buffer).await.unwrap() {
                     0 => return drop(to_agent.shutdown().await),
                     length => delivered += to_agent.write(&buffer[..length]).await.unwrap_or(0),

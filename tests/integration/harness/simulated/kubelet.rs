@@ -36,6 +36,8 @@ pub enum Behaviour {
     FailingPulls,
     /// The kubelet sends heartbeats, but no pod status.
     NoPodStatus,
+    /// The time in the Lease advances just enough to keep the node ready.
+    LeaseStuckAt(jiff::Timestamp),
 }
 
 static BEHAVIOURS: Mutex<BTreeMap<String, Behaviour>> = Mutex::new(BTreeMap::new());
@@ -69,7 +71,11 @@ async fn send_heartbeats(client: &Client, node: &str) -> anyhow::Result<Infallib
 
 async fn send_heartbeat(client: &Client, node: &str) -> anyhow::Result<()> {
     let now = jiff::Timestamp::now();
-    let spec = json!({"holderIdentity": node, "leaseDurationSeconds": 8, "renewTime": MicroTime(now)});
+    let renewed_at = match BEHAVIOURS.lock().get(node) {
+        Some(Behaviour::LeaseStuckAt(time)) => *time + now.duration_since(*time) / 10_000,
+        _ => now,
+    };
+    let spec = json!({"holderIdentity": node, "leaseDurationSeconds": 8, "renewTime": MicroTime(renewed_at)});
     let lease =
         json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": node}, "spec": spec});
     let leases = Api::<Lease>::namespaced(client.clone(), "kube-node-lease");

@@ -262,6 +262,11 @@ impl Cluster for SimulatedCluster {
         self.call(|world| Ok(Some(world.last_heartbeat(world.index_of(node))))).await
     }
 
+    fn new_connection(&self, pod: &PodInfo) -> Option<Timestamp> {
+        let world = self.world.borrow();
+        world.is_reachable(world.index_of(&pod.node)).then_some(world.live.now)
+    }
+
     async fn get_pod(&self, pod: &PodInfo) -> kube::Result<Option<PodInfo>> {
         self.call(|world| Ok(find_pod(world, pod).ok().map(Arc::unwrap_or_clone))).await
     }

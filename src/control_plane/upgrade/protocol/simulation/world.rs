@@ -149,8 +149,10 @@ impl World {
         self.machines[node].not_ready_since.is_some_and(|since| since < moment)
     }
 
+    /// A kubelet sends one every 10 s.
     pub fn last_heartbeat(&self, node: usize) -> Timestamp {
-        self.machines[node].unreachable_since.unwrap_or(self.live.now)
+        let last_contact = self.machines[node].unreachable_since.unwrap_or(self.live.now);
+        Timestamp::from_second(last_contact.as_second() / 10 * 10).unwrap()
     }
 
     pub fn is_suspended(&self, node: usize) -> bool {
