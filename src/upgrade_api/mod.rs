@@ -14,10 +14,11 @@
 //! | `revision` | A DaemonSet's revision, and the images that it changes |
 //! | `policy` | The DaemonSet's annotations: strategy, `max-unavailable`, waves and maintenance windows |
 //! | `pod_upgrade`, `history` | The resources that the aggregated API serves |
-//! | `wire` | The messages between a server and an agent |
+//! | `wire`, `pod_changes` | The messages between a server and an agent |
 
 pub mod command;
 pub mod history;
+pub mod pod_changes;
 pub mod pod_upgrade;
 pub mod policy;
 pub mod revision;

@@ -56,7 +56,12 @@ pub enum ToServer {
     /// The first message. It has the digest of the agent's stored pod list, so that an unchanged list is not sent again
     /// over a metered link.
     #[serde(rename = "have")]
-    PodListDigest { digest: String },
+    PodListDigest {
+        digest: String,
+        /// The agent understands [`ToAgent::PodChanges`].
+        #[serde(default, rename = "acceptsChanges")]
+        accepts_changes: bool,
+    },
     /// A command from the agent's local API. The server sends a [`ToAgent::Reply`] with the same `id`.
     #[serde(rename = "call")]
     Command {
@@ -72,7 +77,7 @@ pub enum ToServer {
     Cache { state: Option<CacheState> },
     /// Asks for [`ToAgent::Slices`].
     FollowSlices,
-    /// It is sent when the stream opens, and then at intervals.
+    /// It is sent when the stream opens, and then at growing intervals.
     Traffic(TrafficReport),
     /// A message from a newer version, which is ignored.
     #[serde(other)]
@@ -97,6 +102,8 @@ pub struct TrafficReport {
 pub enum ToAgent {
     /// The node's complete pod list, which replaces the agent's copy. Each item is a v1 Pod.
     Pods { digest: String, pods: Vec<Value> },
+    /// The same in [short form](super::pod_changes). `base` is the digest of the list that it refers to.
+    PodChanges { base: String, digest: String, changes: String },
     /// The node's site. It is sent when the stream opens, and whenever it changes.
     Site { site: Site },
     /// The summaries that have changed. The first such message of a stream has all of them.

@@ -36,6 +36,7 @@ use crate::tunnel::transport::Keepalive;
 use crate::tunnel::transport::http2::Opener;
 use crate::tunnel::transport::wire::{self, path};
 use crate::upgrade_api::UpgradeCommand;
+use crate::upgrade_api::pod_changes::{self, Fingerprints};
 use crate::upgrade_api::wire::{ToAgent, ToServer};
 
 /// The time between two lists of a node's pods starts at this value.
@@ -73,6 +74,7 @@ pub fn session_handler(
             upgrades: upgrades.clone(),
             node,
             agent_digest: None,
+            agent_pods: None,
             follows_slices: false,
             slices_due: None,
             agent_slices: None,
@@ -93,6 +95,8 @@ struct AgentSession {
     node: NodeName,
     /// The digest of the list of pods that the agent has. It is `None` until the agent has reported it.
     agent_digest: Option<String>,
+    /// What is known of that list, or `None` if the agent needs every list in full.
+    agent_pods: Option<Fingerprints>,
     list_throttle: ListThrottle,
     follows_slices: bool,
     slices_due: Option<Instant>,
@@ -155,7 +159,10 @@ impl AgentSession {
         writer: &mut (impl AsyncWrite + Unpin),
     ) -> anyhow::Result<()> {
         match message {
-            ToServer::PodListDigest { digest } => self.agent_digest = Some(digest),
+            ToServer::PodListDigest { digest, accepts_changes } => {
+                self.agent_digest = Some(digest);
+                self.agent_pods = accepts_changes.then(Fingerprints::default);
+            }
             ToServer::Command { id, command } => {
                 self.handle_command(id, &command, writer).instrument(info_span!("agent_request", id)).await?;
                 sleep(COMMAND_INTERVAL).await;
@@ -255,9 +262,14 @@ impl AgentSession {
         };
 
         let digest = hex::encode(digest(&SHA256, &serde_json::to_vec(&pods)?));
-        if self.agent_digest.as_ref() != Some(&digest) {
-            self.agent_digest = Some(digest.clone());
-            wire::send(writer, &ToAgent::Pods { digest, pods }).await?;
+        let base = self.agent_digest.replace(digest.clone()).unwrap_or_default();
+        let previous = self.agent_pods.as_mut().map(|known| std::mem::replace(known, Fingerprints::of(&pods)));
+        if base != digest {
+            let message = match previous {
+                Some(previous) => ToAgent::PodChanges { base, digest, changes: pod_changes::encode(&previous, pods)? },
+                None => ToAgent::Pods { digest, pods },
+            };
+            wire::send(writer, &message).await?;
         }
         Ok(true)
     }

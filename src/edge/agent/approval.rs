@@ -45,7 +45,7 @@ async fn reason_to_deny(agent: &Agent, namespace: &str, name: &str) -> io::Resul
 
     // The server must not act before it has received a suspension that was requested offline. If the pod is not in
     // the agent's list, any suspension in its namespace may be meant for it.
-    let pod = agent.pods.list().and_then(|list| pod_view::pod_upgrade(list.find(namespace, name)?));
+    let pod = agent.pods.list().and_then(|list| pod_view::pod_upgrade(&list.find(namespace, name)?));
     let is_suspension = |entry: &Entry| {
         let is_for_daemon_set = pod.as_ref().is_none_or(|pod| pod.status.daemon_set == entry.daemon_set);
         entry.command.verb == Verb::Suspend && entry.command.namespace == namespace && is_for_daemon_set

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use serde_json::value::to_raw_value;
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use tracing::{instrument, warn};
 
 use super::outbox::{Entry, REDELIVERY_DELAY, Reply};
@@ -21,18 +22,20 @@ use crate::timer::{Timer, TimerName};
 use crate::tunnel::transport::wire::CacheState;
 use crate::tunnel::transport::{Keepalive, Stream, wire};
 use crate::upgrade_api::wire::{MAX_POD_LIST_BYTES, ToAgent, ToServer};
-use crate::upgrade_api::{UpgradeCommand, Verb};
+use crate::upgrade_api::{UpgradeCommand, Verb, pod_changes};
 
 /// This only keeps `holdfast doctor` informed. Each approval reads the inhibit directory itself.
 const INHIBIT_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::InhibitPoll, 10);
-const TRAFFIC_INTERVAL: Timer = Timer::from_secs(TimerName::TrafficReport, 600);
+/// The time between two reports of the traffic doubles from the first to the second, so that a new node soon shows a figure.
+const MIN_TRAFFIC_INTERVAL: Duration = Duration::from_secs(20);
+const MAX_TRAFFIC_INTERVAL: Timer = Timer::from_secs(TimerName::TrafficReport, 600);
 
 /// Serves the control stream until it fails.
 #[instrument(name = "control_stream", skip_all)]
 pub async fn serve(agent: &Agent, stream: Stream, keepalive: &Keepalive) -> anyhow::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let digest = agent.pods.list().map(|list| list.digest.clone()).unwrap_or_default();
-    wire::send(&mut writer, &ToServer::PodListDigest { digest }).await?;
+    wire::send(&mut writer, &ToServer::PodListDigest { digest, accepts_changes: true }).await?;
 
     let (reply_sender, replies) = mpsc::channel(1);
     let sender = Sender {
@@ -58,7 +61,16 @@ async fn receive(
     let slices = agent.slices.feed();
     loop {
         match wire::receive(&mut reader, MAX_POD_LIST_BYTES).await? {
-            ToAgent::Pods { digest, pods } => agent.pods.replace(digest, pods).await,
+            ToAgent::Pods { digest, pods } => {
+                agent.pods.replace(digest, pods.iter().map(to_raw_value).collect::<Result<_, _>>()?).await;
+            }
+            ToAgent::PodChanges { base, digest, changes } => {
+                // If the base is another list and the changes refer to it, the next connection starts again.
+                let previous = agent.pods.list().filter(|list| list.digest == base);
+                let pods = pod_changes::decode(previous.as_ref().map_or(&[], |list| &list.pods), &changes)?;
+                drop(previous);
+                agent.pods.replace(digest, pods).await;
+            }
             ToAgent::Site { site } => agent.site.replace(site),
             ToAgent::Slices { changes } => slices.apply(changes),
             ToAgent::HeartbeatInterval { seconds } => {
@@ -85,8 +97,7 @@ impl Sender<'_> {
     async fn run(mut self) -> anyhow::Result<()> {
         let mut inhibit_poll = interval(INHIBIT_POLL_INTERVAL.get());
         inhibit_poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut traffic_report = interval(TRAFFIC_INTERVAL.get());
-        traffic_report.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut next_traffic_report, mut traffic_interval) = (Instant::now(), MIN_TRAFFIC_INTERVAL);
         let mut follows_slices = false;
         loop {
             tokio::select! {
@@ -94,7 +105,12 @@ impl Sender<'_> {
                     follows_slices = true;
                     wire::send(&mut self.writer, &ToServer::FollowSlices).await?;
                 }
-                _ = traffic_report.tick() => self.report_traffic().await?,
+                () = sleep_until(next_traffic_report) => {
+                    self.report_traffic().await?;
+                    traffic_interval = traffic_interval.min(MAX_TRAFFIC_INTERVAL.get());
+                    next_traffic_report = Instant::now() + traffic_interval;
+                    traffic_interval *= 2;
+                }
                 (id, entry) = self.agent.outbox.next() => self.deliver(id, entry).await?,
                 _ = inhibit_poll.tick() => {
                     self.report_inhibit_change().await?;
@@ -179,7 +195,7 @@ impl Sender<'_> {
 fn redirect_to_replacement_pod(agent: &Agent, entry: &Entry) -> Option<UpgradeCommand> {
     let Entry { command, daemon_set, pod_revision, .. } = entry;
     let list = agent.pods.list()?;
-    let mut managed_pods = list.pods.iter().filter_map(pod_view::pod_upgrade);
+    let mut managed_pods = list.parsed().filter_map(|pod| pod_view::pod_upgrade(&pod));
     let replacement = managed_pods.find(|pod| {
         pod.metadata.namespace.as_ref() == Some(&command.namespace) && pod.status.daemon_set == *daemon_set
     })?;

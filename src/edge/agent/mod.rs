@@ -197,8 +197,8 @@ pub fn open_files(state_dir: &Path, content: &[u8]) -> anyhow::Result<()> {
 
     let pending = Outbox::open(requests_dir)?.pending();
     let list = Pods::open(state_dir.join(PODS_FILE)).list();
-    for pod in list.iter().flat_map(|list| &list.pods) {
-        pod_view::pod_upgrade(&pod_view::with_pending(pod, &pending));
+    for pod in list.iter().flat_map(|list| list.parsed()) {
+        pod_view::pod_upgrade(&pod_view::with_pending(&pod, &pending));
     }
     Ok(())
 }

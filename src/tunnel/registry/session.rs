@@ -68,7 +68,7 @@ pub struct SessionStatus {
     /// has ignored since.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub heartbeat_interval_too_long: bool,
-    /// The bytes of the tunnel since the agent started. The agent reports them every ten minutes.
+    /// The bytes of the tunnel since the agent started. The agent reports them at least every ten minutes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel_traffic: Option<Traffic>,
     /// The bytes between the kubelet proxy and kube-apiserver since the proxy started, from the same report.

@@ -49,7 +49,7 @@ pub async fn handle(
     };
     let uid = pod["metadata"]["uid"].as_str().map(Into::into);
     let command = UpgradeCommand { verb: parse_verb(&verb), namespace, name, uid, revision, reason, deferred: false };
-    submit(&agent, pod, command).await.map(Json)
+    submit(&agent, &pod, command).await.map(Json)
 }
 
 /// Queues the command for `pod`, and returns that pod's upgrade status afterwards.

@@ -95,7 +95,7 @@ async fn list_pods(agent: Data<Agent>, request: HttpRequest) -> Result<HttpRespo
     let list = known_pods(&agent)?;
 
     let pending = agent.outbox.pending();
-    let pods: Vec<_> = list.pods.iter().map(|pod| pod_view::with_pending(pod, &pending)).collect();
+    let pods: Vec<_> = list.parsed().map(|pod| pod_view::with_pending(&pod, &pending)).collect();
     Ok(HttpResponse::Ok().json(json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods})))
 }
 

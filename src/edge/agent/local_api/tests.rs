@@ -34,7 +34,7 @@ impl Fixture {
             "metadata": {"namespace": "shop", "name": "till-1", "uid": "uid-1"},
             "status": {"conditions": [{"type": NEED_UPGRADE, "status": "True", "reason": "Available"}]},
         });
-        agent.pods.replace("digest".into(), vec![pod]).await;
+        agent.pods.replace("digest".into(), vec![serde_json::value::to_raw_value(&pod).unwrap()]).await;
 
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = socket.local_addr().unwrap();
