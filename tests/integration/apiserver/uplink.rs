@@ -25,7 +25,7 @@ fn network_token(env: &TestEnv, proxy: &KubeletProxy, account: &str) -> String {
     token
 }
 
-/// Waits until kube-apiserver has started a watch of the proxy's, or the proxy has given it up for a shared one.
+/// Waits until the proxy has received nothing for a second, by when it has settled on which watches it needs.
 fn wait_until_quiet(proxy: &KubeletProxy) {
     let traffic = || received_during(proxy, || drop(sh("sleep 1").ok()));
     wait_for(traffic, |bytes| *bytes == 0);
@@ -125,7 +125,13 @@ fn two_accounts_share_one_watch_for_as_long_as_each_is_allowed_it() {
         &proxy.get(&kube_proxy, &format!("{services}?labelSelector=!hidden")).is(200, "shared-8").to_string(),
         "first",
     );
-    proxy.set_link(true);
+    (0..4).for_each(|number| add_service(&format!("missed-{number}"), json!({})));
+    let bytes = received_during(&proxy, || {
+        proxy.set_link(true);
+        some.wait_for_log("missed-3");
+        wait_until_quiet(&proxy);
+    });
+    assert!((200_000..300_000).contains(&bytes), "catching up with four Services of 50 kB took {bytes} bytes");
 
     drop(all);
     env.sh("sleep 3").ok();

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PodApi;
+use super::catch_up::ChangeRate;
 use super::journal::{Journal, Version};
 use super::quota;
 use super::request::{KnownResource, Target};
@@ -114,6 +115,7 @@ pub struct Collection {
     pub last_used: Mutex<Instant>,
     /// The collections that get this one's objects, as far as they match the filter.
     mirrors: Mutex<Vec<Weak<Mirror>>>,
+    pub change_rate: Mutex<ChangeRate>,
     site: Arc<SiteState>,
     store: Arc<Store>,
 }
@@ -136,6 +138,7 @@ impl Collection {
             follower: Mutex::default(),
             last_used: Mutex::new(Instant::now()),
             mirrors: Mutex::default(),
+            change_rate: Mutex::new(ChangeRate::new(Instant::now())),
             site: api.site.clone(),
             store: api.store.clone(),
         }

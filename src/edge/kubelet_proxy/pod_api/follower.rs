@@ -1,7 +1,7 @@
 //! Keeps a watched collection up to date with kube-apiserver, and its slices with the site.
 //!
 //! After an outage, kube-apiserver's watch continues from where it stopped. The list is fetched again only if that is no
-//! longer possible, so a link that flaps causes little traffic.
+//! longer possible or would take more bytes, so a link that flaps causes little traffic.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,6 +32,8 @@ const STABLE_WATCH: Duration = Duration::from_secs(10);
 const MAX_WATCH_DURATION: Timer = Timer::from_secs(TimerName::PodWatchRenewal, 600);
 /// After this many failures in a row while the node is online, a collection's mirrors follow kube-apiserver themselves.
 const MAX_FAILURES_OF_A_SOURCE: u32 = 4;
+/// For a watch that is opened only to be authorized.
+const LABEL_OF_NO_OBJECT: &str = "holdfast.dev/authorization-check";
 
 /// What to do after a list or a watch has ended.
 enum Next {
@@ -75,8 +77,12 @@ impl PodApi {
             } else if offer.is_none() {
                 offer = self.offer(collection);
             }
+            let waiting_since = Instant::now();
             self.upstream.until_online().await;
             let started = Instant::now();
+
+            let size = collection.contents().size;
+            needs_list |= collection.change_rate.lock().favours_list(size, started - waiting_since, started);
 
             let result = if let Some((source, filter)) = self.source_for(collection) {
                 // A mirror has no version of its own from which a watch could continue.
@@ -139,7 +145,8 @@ impl PodApi {
     ) -> anyhow::Result<Next> {
         let mirror = async {
             let version = source.until_listed().await;
-            if let Err(Next::Fail(status)) = self.open_watch(collection, &collection.target, &version).await? {
+            let without_events = collection.target.narrowed("labelSelector", LABEL_OF_NO_OBJECT);
+            if let Err(Next::Fail(status)) = self.open_watch(collection, &without_events, &version).await? {
                 return Ok(Next::Fail(status));
             }
 
@@ -217,6 +224,9 @@ impl PodApi {
                     let Ok(event) = serde_json::from_slice::<Event>(&line) else { continue };
                     if event.kind == EventKind::Error {
                         return Ok(Next::List);
+                    }
+                    if event.kind == EventKind::Modified {
+                        collection.change_rate.lock().note_change(line.len());
                     }
                     self.apply_event(collection, event, omits_other_sites).await?;
                 }

@@ -19,10 +19,12 @@
 //! | `collection.rs` | A list in memory and on disk |
 //! | `journal.rs` | A collection's objects, and the changes that each watch has yet to see |
 //! | `follower.rs` | Keeps a collection up to date with kube-apiserver and with the site |
+//! | `catch_up.rs` | Chooses between the watch and a new list after an outage |
 //! | `sharing.rs` | Lets kube-proxy's collections mirror those of CoreDNS |
 //! | `site_local.rs` | Keeps other sites' changes to site-local slices off the link |
 //! | `quota.rs` | Limits each account's memory and disk space, and removes what is no longer needed |
 
+mod catch_up;
 mod certificate;
 mod collection;
 mod document;
