@@ -50,10 +50,12 @@ built() { # CARGO_ARGUMENTS...
 }
 
 # Packed relocations save each process a megabyte. They need glibc 2.36, and the image holds this machine's.
+# The linker script needs the kind of mangled names that include a generic function's types.
 release_binary() {
   local flags=()
   if printf '%s\n' "glibc 2.36" "$(getconf GNU_LIBC_VERSION)" | sort -VC; then
     flags=(-C 'link-arg=-Wl,-z,pack-relative-relocs')
+    flags+=(-C symbol-mangling-version=v0 -C "link-arg=-T$ROOT/hack/linker/layout.ld")
   fi
   (cd "$ROOT" && cargo rustc --release --locked --bin holdfast --message-format json-render-diagnostics -- "${flags[@]}") | programs
 }

@@ -52,10 +52,25 @@ pub fn measure() -> Vec<Figure> {
 
     let proxy_pid = node.pid_of("holdfast\0cache");
     let memory = Figure::resident_memory("kubelet proxy: MiB resident for 110 pods", proxy_pid, AtMost(20.0));
+    let together = memory_together(&[node.agent_pid(), node.pid_of("holdfast\0cache")]);
     let detail = format!("in {IDLE_PERIOD:?}, after {earlier_writes} until then");
     let writes = Figure::new("kubelet proxy: idle disk writes other than tokens", idle_writes, AtMost(0.0), detail);
 
-    vec![forwarded, stored, memory, writes]
+    vec![forwarded, stored, memory, together, writes]
+}
+
+/// The proportional set size counts a page that several processes map, such as one of the program, only once.
+fn memory_together(pids: &[String]) -> Figure {
+    let sum = |field: &str| -> f64 {
+        let kibibytes =
+            |pid| sh(format!("awk '/^{field}:/ {{print $2}}' /proc/{pid}/smaps_rollup")).ok().parse::<f64>();
+        pids.iter().map(|pid| kibibytes(pid).unwrap() / 1024.0).sum()
+    };
+    let largest = pids.iter().map(|pid| mebibytes(pid, "RssFile")).fold(0.0, f64::max);
+    assert!(sum("Pss_File") > 0.95 * largest, "another process maps the same pages, and takes a share of them");
+
+    let detail = format!("{:.1} anonymous; {:.1} resident, counting shared pages twice", sum("Pss_Anon"), sum("Rss"));
+    Figure::new("agent and kubelet proxy: MiB of proportional set size for 110 pods", sum("Pss"), AtMost(20.0), detail)
 }
 
 /// Leaves out tokens, which the kubelet renews even on an idle node.
