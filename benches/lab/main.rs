@@ -57,6 +57,7 @@ fn main() {
     let figures = match command.as_str() {
         "report" => return report::print(&arguments.next().expect("name a format: text, json or plot")),
         "tunnel" => tunnel::measure(),
+        "gateway" => tunnel::gateway::measure(),
         "failover" => failover::measure(),
         "admission" => admission::measure(),
         "nodeports" => node_ports::measure(),

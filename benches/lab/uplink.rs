@@ -37,6 +37,7 @@ const RECONNECTION_PERIOD: Duration = Duration::from_secs(120);
 const SETTLING_PERIOD: Duration = Duration::from_secs(45);
 
 pub fn measure() -> Vec<Figure> {
+    let _name_server = start_name_server();
     let env = start_sites();
     let mut figures = Vec::new();
 
@@ -50,6 +51,12 @@ pub fn measure() -> Vec<Figure> {
     }
     figures.extend(reconnection(&env).figures("reconnection", [0.5; 2]));
     figures
+}
+
+/// While its upstream name server does not answer, CoreDNS asks it twice a second.
+fn start_name_server() -> Background {
+    std::fs::write(lab_dir().join("Corefile"), ".:53 {\n bind 10.78.0.1\n whoami\n}\n").unwrap();
+    sh("exec $LAB_TOOLS/coredns/bin/coredns").spawn()
 }
 
 fn start_sites() -> TestEnv {
@@ -175,7 +182,7 @@ impl Traffic {
         [(1, "default", default_target), (2, "metered", metered_target)].map(|(index, settings, target)| {
             let elsewhere = (self.bytes[index] - self.api_bytes[index]) / 1e3;
             let detail = format!(
-                "in {:.0?}: {}, of which {elsewhere:.0} kB in the tunnel; stock {}",
+                "in {:.0?}: {}, of which {elsewhere:.0} kB not with kube-apiserver; stock {}",
                 self.period,
                 describe(index),
                 describe(0)

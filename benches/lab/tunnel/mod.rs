@@ -4,6 +4,7 @@
 //! and ssh. The gateway is not in the path. They are compared on loopback, on a long link, and on a slow link that is
 //! saturated.
 
+pub mod gateway;
 mod target_server;
 mod transport;
 
@@ -24,7 +25,7 @@ const SSH: &str = "ssh -tt -F /dev/null -p 2222 -i ssh-key -c aes128-gcm@openssh
     -o UserKnownHostsFile=/dev/null -o ExitOnForwardFailure=yes -o ConnectionAttempts=20";
 
 const LONG_LINK: LinkSettings =
-    LinkSettings { number: 1, round_trip: Duration::from_millis(100), mtu: 30_000, rate: None };
+    LinkSettings { number: 1, round_trip: Duration::from_millis(100), mtu: 1500, rate: None };
 const SLOW_LINK: LinkSettings =
     LinkSettings { number: 2, round_trip: Duration::from_millis(20), mtu: 1500, rate: Some("20mbit") };
 
@@ -32,13 +33,25 @@ const SLOW_LINK: LinkSettings =
 const LOOPBACK_WARM_UP: Duration = Duration::from_millis(300);
 const LINK_WARM_UP: Duration = Duration::from_secs(2);
 
+const PATH: &str = "tunnel";
+
+/// The targets for one path, as ratios to ssh.
+struct Targets {
+    /// The start of each figure's name.
+    path: &'static str,
+    throughput: f64,
+    latency: f64,
+}
+
 pub fn measure() -> Vec<Figure> {
     let mut processes = Processes::start();
 
     let [holdfast, ssh] = processes.add_node("near", std::process::id(), "127.0.0.1");
     let transports = [holdfast, ssh, Transport::direct()];
-    let mut figures = measure_loopback_downloads(&transports);
-    figures.extend(measure_loopback_latency(&transports));
+    let targets = Targets { path: PATH, throughput: 2.0, latency: 0.8 };
+    let mut figures =
+        Vec::from_iter([1, 32].into_iter().flat_map(|streams| compare_downloads(&targets, &transports, streams)));
+    figures.extend(compare_latency(&targets, &transports));
 
     let long_link = Link::new(&LONG_LINK);
     let transports = processes.add_node("far", long_link.remote_pid(), &long_link.local_address);
@@ -50,25 +63,23 @@ pub fn measure() -> Vec<Figure> {
     figures
 }
 
-fn measure_loopback_downloads(transports: &[Transport]) -> Vec<Figure> {
+fn compare_downloads(targets: &Targets, transports: &[Transport], streams: usize) -> [Figure; 2] {
     const ROUNDS: usize = 5;
 
-    let mut figures = Vec::new();
-    for (streams, description) in [(1, "one stream"), (32, "32 streams")] {
-        let downloads = interleave(ROUNDS, transports, |transport| transport.download(streams, LOOPBACK_WARM_UP));
+    let description = if streams == 1 { "one stream".into() } else { format!("{streams} streams") };
+    let downloads = interleave(ROUNDS, transports, |transport| transport.download(streams, LOOPBACK_WARM_UP));
+    let throughput = to_series(transports, &downloads, |download| download.mebibytes_per_second);
+    // A direct connection has no processes whose CPU time could be counted.
+    let cpu = to_series(&transports[..2], &downloads, |download| download.cpu_seconds_per_gibibyte);
 
-        let throughput = to_series(transports, &downloads, |download| download.mebibytes_per_second);
-        figures.push(relative_to_ssh(&format!("throughput of {description}"), AtLeast(2.0), "MiB/s", &throughput));
-
-        // A direct connection has no processes whose CPU time could be counted.
-        let holdfast_and_ssh = &transports[..2];
-        let cpu = to_series(holdfast_and_ssh, &downloads, |download| download.cpu_seconds_per_gibibyte);
-        figures.push(relative_to_ssh(&format!("CPU per byte of {description}"), AtMost(1.0), "s/GiB", &cpu));
-    }
-    figures
+    let Targets { path, throughput: target, .. } = *targets;
+    [
+        relative_to_ssh(path, &format!("throughput of {description}"), AtLeast(target), "MiB/s", &throughput),
+        relative_to_ssh(path, &format!("CPU per byte of {description}"), AtMost(1.0), "s/GiB", &cpu),
+    ]
 }
 
-fn measure_loopback_latency(transports: &[Transport]) -> Vec<Figure> {
+fn compare_latency(targets: &Targets, transports: &[Transport]) -> Vec<Figure> {
     const ROUNDS: usize = 15;
     const ECHOES_PER_ROUND: usize = 3000;
     const STREAMS_PER_ROUND: usize = 500;
@@ -76,10 +87,9 @@ fn measure_loopback_latency(transports: &[Transport]) -> Vec<Figure> {
     let percentiles = |operation: &str, latencies: &[Vec<Latency>]| {
         let p50 = to_series(transports, latencies, |latency| latency.p50_micros);
         let p99 = to_series(transports, latencies, |latency| latency.p99_micros);
-        [
-            relative_to_ssh(&format!("{operation} p50"), AtMost(0.8), "µs", &p50),
-            relative_to_ssh(&format!("{operation} p99"), AtMost(0.8), "µs", &p99),
-        ]
+        [("p50", p50), ("p99", p99)].map(|(percentile, series)| {
+            relative_to_ssh(targets.path, &format!("{operation} {percentile}"), AtMost(targets.latency), "µs", &series)
+        })
     };
 
     let echoes = interleave(ROUNDS, transports, |transport| transport.echo_latency(ECHOES_PER_ROUND));
@@ -97,7 +107,7 @@ fn measure_long_link(transports: &[Transport; 2]) -> [Figure; 2] {
 
     let downloads = interleave(DOWNLOAD_ROUNDS, transports, |transport| transport.download(1, LINK_WARM_UP));
     let series = to_series(transports, &downloads, |download| download.mebibytes_per_second);
-    let throughput = relative_to_ssh("throughput at 100 ms", AtLeast(1.0), "MiB/s", &series);
+    let throughput = relative_to_ssh(PATH, "throughput at 100 ms", AtLeast(1.0), "MiB/s", &series);
 
     let [holdfast, _ssh] = transports;
     let round_trips_to_open = |_round| {
@@ -114,17 +124,14 @@ fn measure_long_link(transports: &[Transport; 2]) -> [Figure; 2] {
 /// Shows how much a bulk stream delays an interactive one.
 fn measure_slow_link(transports: &[Transport]) -> Figure {
     const ROUNDS: usize = 3;
-    const ECHOES_PER_ROUND: usize = 20;
+    const ECHOES_PER_ROUND: usize = 200;
 
     let echo_beside_download = |transport: &Transport| {
         transport.while_downloading(1, LINK_WARM_UP, |_received| transport.echo_latency(ECHOES_PER_ROUND))
     };
     let echoes = interleave(ROUNDS, transports, echo_beside_download);
-
-    // With so few samples, the 99th percentile is the maximum.
-    let slowest = to_series(transports, &echoes, |latency| latency.p99_micros);
-    let name = format!("slowest of {ECHOES_PER_ROUND} echoes on a saturated link");
-    relative_to_ssh(&name, AtMost(1.0), "µs", &slowest)
+    let p95 = to_series(transports, &echoes, |latency| latency.p95_micros);
+    relative_to_ssh(PATH, "echo p95 on a saturated link", AtMost(1.0), "µs", &p95)
 }
 
 /// Picks one value from each result of [`interleave`].
@@ -136,8 +143,12 @@ fn to_series<T>(transports: &[Transport], results: &[Vec<T>], pick: impl Fn(&T) 
 }
 
 /// The first series must be Holdfast's, and the second ssh's.
-fn relative_to_ssh(quantity: &str, target: Target, unit: &str, series: &[Series]) -> Figure {
-    Figure::ratio(&format!("tunnel: {quantity}, relative to ssh"), target, unit, series)
+fn relative_to_ssh(path: &str, quantity: &str, target: Target, unit: &str, series: &[Series]) -> Figure {
+    Figure::ratio(&format!("{path}: {quantity}, relative to ssh"), target, unit, series)
+}
+
+fn prepare_ssh() {
+    sh("ssh-keygen -q -t ed25519 -N '' -f ssh-key; mkdir -p /run/sshd").ok();
 }
 
 /// Both ends of both tunnels. They run until this is dropped.
@@ -152,7 +163,7 @@ struct Processes {
 impl Processes {
     fn start() -> Self {
         standalone::install();
-        sh("ssh-keygen -q -t ed25519 -N '' -f ssh-key; mkdir -p /run/sshd").ok();
+        prepare_ssh();
 
         let server = Replica::start("", &format!("--socket {}", standalone::egress_socket().display()));
         let sshd = sh(format!("exec {SSHD}")).spawn();
@@ -182,8 +193,12 @@ impl Processes {
         self.nodes.push((ssh, node_cleanup));
 
         [
-            Transport { label: "Holdfast", endpoint: Endpoint::Holdfast { node: node.into() }, pids: holdfast_pids },
-            Transport { label: "ssh", endpoint: Endpoint::Ssh { socket }, pids: ssh_pids },
+            Transport {
+                label: "Holdfast",
+                endpoint: Endpoint::Connect { socket: standalone::egress_socket(), node: node.into() },
+                pids: holdfast_pids,
+            },
+            Transport { label: "ssh", endpoint: Endpoint::Unix(socket), pids: ssh_pids },
         ]
     }
 }

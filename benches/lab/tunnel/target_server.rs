@@ -23,7 +23,7 @@ pub fn start(netns_pid: u32) {
         let netns = File::open(format!("/proc/{netns_pid}/ns/net")).unwrap();
         rustix::thread::move_into_link_name_space(netns.as_fd(), None).unwrap();
 
-        let listener = TcpListener::bind(("127.0.0.1", TARGET_PORT)).unwrap();
+        let listener = TcpListener::bind(("0.0.0.0", TARGET_PORT)).unwrap();
         for mut stream in listener.incoming().flatten() {
             stream.set_nodelay(true).unwrap();
             stream.write_all(GREETING).unwrap();

@@ -2,7 +2,7 @@
 //! Holdfast, through ssh or directly, and measures all three with the same code.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::target_server::{BUFFER_SIZE, GREETING};
 use crate::harness::sockets::{ECHO, FLOOD};
 use crate::sampling::{median, quantile};
-use crate::standalone::{TARGET_PORT, egress_socket};
+use crate::standalone::TARGET_PORT;
 
 const DOWNLOAD_TIME: Duration = Duration::from_secs(2);
 const ECHO_SIZE: usize = 64;
@@ -26,12 +26,13 @@ impl<T: Read + Write + Send> Stream for T {}
 
 /// Where a client connects.
 pub enum Endpoint {
-    /// The server's Unix socket, with a CONNECT request for this node.
-    Holdfast { node: String },
-    /// The Unix socket that sshd forwards.
-    Ssh { socket: PathBuf },
-    /// The target server's own TCP port.
-    Direct,
+    /// The Unix socket of a server or a gateway, with a CONNECT request for this node.
+    Connect {
+        socket: PathBuf,
+        node: String,
+    },
+    Unix(PathBuf),
+    Tcp(SocketAddr),
 }
 
 /// One of the compared paths to the target server.
@@ -49,24 +50,25 @@ pub struct Download {
 
 pub struct Latency {
     pub p50_micros: f64,
+    pub p95_micros: f64,
     pub p99_micros: f64,
 }
 
 impl Transport {
     pub fn direct() -> Self {
-        Self { label: "direct", endpoint: Endpoint::Direct, pids: Vec::new() }
+        Self { label: "direct", endpoint: Endpoint::Tcp(([127, 0, 0, 1], TARGET_PORT).into()), pids: Vec::new() }
     }
 
     /// Opens a stream, and returns once the target server's first byte has arrived.
     pub fn open(&self) -> Box<dyn Stream> {
         let (mut stream, expected): (Box<dyn Stream>, &[u8]) = match &self.endpoint {
-            Endpoint::Holdfast { node } => {
-                let mut stream = UnixStream::connect(egress_socket()).unwrap();
+            Endpoint::Connect { socket, node } => {
+                let mut stream = UnixStream::connect(socket).unwrap();
                 stream.write_all(format!("CONNECT {node}:{TARGET_PORT} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
                 (Box::new(stream), CONNECT_RESPONSE_AND_GREETING)
             }
-            Endpoint::Ssh { socket } => (Box::new(UnixStream::connect(socket).unwrap()), GREETING),
-            Endpoint::Direct => (Box::new(TcpStream::connect(("127.0.0.1", TARGET_PORT)).unwrap()), GREETING),
+            Endpoint::Unix(socket) => (Box::new(UnixStream::connect(socket).unwrap()), GREETING),
+            Endpoint::Tcp(address) => (Box::new(TcpStream::connect(address).unwrap()), GREETING),
         };
 
         let mut received = vec![0; expected.len()];
@@ -164,5 +166,5 @@ pub fn measure_latency<T>(count: usize, mut operation: impl FnMut() -> T) -> Lat
         let _result = operation();
         micros.push(started.elapsed().as_secs_f64() * 1e6);
     }
-    Latency { p50_micros: median(&micros), p99_micros: quantile(&micros, 0.99) }
+    Latency { p50_micros: median(&micros), p95_micros: quantile(&micros, 0.95), p99_micros: quantile(&micros, 0.99) }
 }

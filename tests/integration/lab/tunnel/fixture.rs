@@ -53,6 +53,15 @@ pub fn run_gateway_pod(edits: &str) {
     sh(format!("sed \"{edits}\" $ROOT/manifests/gateway/pod.yaml >{manifest}")).ok();
 }
 
+/// Gives the static pod its kubeconfig, and waits until it runs.
+pub fn start_gateway_pod() {
+    sh("lab user holdfast-gateway /CN=holdfast:gateway
+        kubectl config view --kubeconfig holdfast-gateway.kubeconfig --flatten >worker-1/etc-kubernetes/holdfast-gateway.conf")
+    .ok();
+    run_gateway_pod("");
+    scrape_gateway();
+}
+
 fn set_up() {
     std::fs::write(lab_dir().join("haproxy.cfg"), HAPROXY).unwrap();
     let haproxy =
@@ -61,11 +70,7 @@ fn set_up() {
     std::mem::forget(haproxy);
     std::thread::spawn(follow_endpoints);
 
-    sh("lab user holdfast-gateway /CN=holdfast:gateway
-        kubectl config view --kubeconfig holdfast-gateway.kubeconfig --flatten >worker-1/etc-kubernetes/holdfast-gateway.conf")
-    .ok();
-    run_gateway_pod("");
-    scrape_gateway();
+    start_gateway_pod();
     let path = socket().display().to_string();
     sh(format!("sed 's|udsName: [^}}]*|udsName: {path}|' $ROOT/manifests/gateway/egress-selector.yaml >egress.yaml"))
         .ok();
