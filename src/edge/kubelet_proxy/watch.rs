@@ -30,6 +30,8 @@ use crate::k8s::StatusError;
 const OFFLINE_WATCH_TIMEOUT: Duration = Duration::from_secs(300);
 /// client-go takes a watch that ends within a second for a failure, and lists again.
 const MIN_WATCH_DURATION: Duration = Duration::from_secs(2);
+/// Long enough for the probe that follows a refused connection.
+const OUTAGE_CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(2);
 /// The kubelet asks for five to ten minutes. A shorter time is left as it is.
 const KUBELET_WATCH_SECONDS: u32 = 300;
 const WATCH_DURATION_FACTOR: u32 = 4;
@@ -64,7 +66,9 @@ impl Proxy {
         *request.uri_mut() = cheaper_watch(request.uri(), self.store.size_of(&info.key)).parse()?;
         let (head, body) = match self.upstream.send(identity, request).await {
             Ok(response) => sanitized(response).into_parts(),
-            Err(_) if is_worth_continuing(info) => return Ok(self.end_once_online(None, guard)),
+            Err(_) if is_worth_continuing(info) && self.is_outage_confirmed().await => {
+                return Ok(self.end_once_online(None, guard));
+            }
             Err(error) => return Err(error),
         };
         if !head.status.is_success() {
@@ -80,8 +84,13 @@ impl Proxy {
         };
         let events = stream::unfold(recorder, async |mut recorder| Some((recorder.next_event().await?, recorder)));
         let upstream = self.upstream.clone();
-        let events = events.take_until(async move { upstream.until_offline().await });
+        let events = events.take_until(async move { upstream.until_connections_end().await });
         Ok(Response::from_parts(head, response::streaming_body(events)))
+    }
+
+    /// After any other failure the kubelet must back off, since each attempt can cost a new connection.
+    async fn is_outage_confirmed(&self) -> bool {
+        timeout(OUTAGE_CONFIRMATION_TIMEOUT, self.upstream.until_offline()).await.is_ok()
     }
 
     /// A watch that ends once kube-apiserver is reachable. Without an `event`, the kubelet then continues from where it was.

@@ -170,7 +170,7 @@ impl PodApi {
             biased;
             _ = replaced.changed() => Ok(Next::Watch),
             () = self.until_source_for(collection) => Ok(Next::Watch),
-            cause = self.upstream.until_offline() => bail!(cause),
+            cause = self.upstream.until_connections_end() => bail!(cause),
             result = self.apply_events(collection, version) => result,
         }
     }

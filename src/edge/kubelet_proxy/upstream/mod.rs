@@ -188,6 +188,7 @@ impl Upstream {
         tokio::join!(self.monitor_link(), follow_interval);
     }
 
+    /// Each closes once its streams have ended.
     async fn close_connections(&self) {
         *self.kubelet_pool.lock().await = Pool::default();
         *self.pod_pool.lock().await = Pool::default();
@@ -255,6 +256,15 @@ impl Upstream {
         let mut link = self.link.subscribe();
         let down = link.wait_for(|link| matches!(link, Link::Down(_))).await;
         down.ok().and_then(|link| link.outage()).unwrap_or_default()
+    }
+
+    /// Waits until the open watches must end: because of an outage, or because their connections ping at the wrong interval.
+    pub async fn until_connections_end(&self) -> String {
+        let mut heartbeat_interval = self.heartbeat_interval.subscribe();
+        tokio::select! {
+            cause = self.until_offline() => cause,
+            _ = heartbeat_interval.changed() => "the heartbeat interval has changed".into(),
+        }
     }
 
     /// As [`Self::send`], for a request whose response must start within [`RESPONSE_TIMEOUT`].
