@@ -314,7 +314,7 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
     // The node may have missed some heartbeats while its kubelet proxy was replaced.
     convert(&format!("--edge-nodes {node}")).wait_until_ok();
     wait_for(|| mirror_pod().wait_until_ok(), |pod| !pod.contains("hunter2"));
-    convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
+    convert(&format!("--edge-nodes {node} --offline-reboot=false")).wait_until_ok();
 }
 
 #[test]
@@ -343,4 +343,5 @@ fn heartbeat_interval_saves_heartbeats_and_one_that_is_too_long_is_given_up() {
     let forwarded_so_far = forwarded();
     wait_for(forwarded, |count| *count >= forwarded_so_far + 3.0);
     assert_eq!(skipped(), so_far);
+    convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
 }
