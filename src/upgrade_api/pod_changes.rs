@@ -54,7 +54,10 @@ mod tests {
     #[test]
     fn any_series_of_lists_arrives_whole_and_only_changed_pods_take_room() {
         let mut random = fastrand::Rng::with_seed(5);
-        let new_pod = |random: &mut fastrand::Rng| json!({"spec": String::from_iter(std::iter::repeat_with(|| random.alphanumeric()).take(1000))});
+        let new_pod = |random: &mut fastrand::Rng| {
+            let text: String = std::iter::repeat_with(|| random.alphanumeric()).take(1000).collect();
+            json!({"spec": text})
+        };
 
         let (mut sent, mut received) = (Vec::new(), Vec::new());
         for _ in 0..100 {

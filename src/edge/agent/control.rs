@@ -26,7 +26,7 @@ use crate::upgrade_api::{UpgradeCommand, Verb, pod_changes};
 
 /// This only keeps `holdfast doctor` informed. Each approval reads the inhibit directory itself.
 const INHIBIT_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::InhibitPoll, 10);
-/// The time between two reports of the traffic doubles from the first to the second, so that a new node soon shows a figure.
+/// The time between two reports of the traffic starts short, so that a new node soon shows a figure, and then doubles.
 const MIN_TRAFFIC_INTERVAL: Duration = Duration::from_secs(20);
 const MAX_TRAFFIC_INTERVAL: Timer = Timer::from_secs(TimerName::TrafficReport, 600);
 

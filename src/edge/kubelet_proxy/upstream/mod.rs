@@ -44,7 +44,8 @@ const MAX_PROBE_BACKOFF: Duration = Duration::from_secs(3);
 /// The kubelet's own.
 const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// A connection is pinged when it has been silent for this much longer than the heartbeat interval, so a working one
-/// that carries the heartbeats never is. With [`PONG_TIMEOUT`], a dead one is replaced before the node is marked as not ready.
+/// that carries the heartbeats never is. With [`PONG_TIMEOUT`], a dead one is replaced before the node is marked as
+/// not ready.
 const PING_DELAY: Duration = Duration::from_secs(3);
 /// As in client-go. It keeps load balancers from closing the connection.
 const MIN_POD_PING_INTERVAL: Duration = Duration::from_secs(30);
@@ -258,7 +259,7 @@ impl Upstream {
         down.ok().and_then(|link| link.outage()).unwrap_or_default()
     }
 
-    /// Waits until the open watches must end: because of an outage, or because their connections ping at the wrong interval.
+    /// Waits until the open watches must end, because of an outage or a new interval for their connections' pings.
     pub async fn until_connections_end(&self) -> String {
         let mut heartbeat_interval = self.heartbeat_interval.subscribe();
         tokio::select! {
