@@ -8,7 +8,7 @@ use std::sync::Once;
 
 use crate::harness::*;
 
-/// It closes a connection that has been idle for 8 s.
+/// It closes a connection that has been idle for `IDLE_TIMEOUT`.
 const HAPROXY: &str = "
 global
   stats socket unix@haproxy.sock level admin
@@ -16,8 +16,8 @@ defaults
   mode tcp
   option redispatch 1
   timeout connect 1s
-  timeout client 8s
-  timeout server 8s
+  timeout client IDLE_TIMEOUT
+  timeout server IDLE_TIMEOUT
 listen tunnel
   bind :::8132 v4v6
   balance roundrobin
@@ -63,7 +63,9 @@ pub fn start_gateway_pod() {
 }
 
 fn set_up() {
-    std::fs::write(lab_dir().join("haproxy.cfg"), HAPROXY).unwrap();
+    // A little longer than the tunnel takes to notice a dead link, with the tests' timers or with the real ones.
+    let idle_timeout = if std::env::var_os("HOLDFAST_TEST_TIMERS").is_some() { "8s" } else { "20s" };
+    std::fs::write(lab_dir().join("haproxy.cfg"), HAPROXY.replace("IDLE_TIMEOUT", idle_timeout)).unwrap();
     let haproxy =
         sh(format!("haproxy -db -f haproxy.cfg & tail --pid {} -f /dev/null; kill 0", std::process::id())).spawn();
     wait_for(|| UnixStream::connect(lab_dir().join("haproxy.sock")).map_err(|_| haproxy.log()), Result::is_ok).unwrap();
