@@ -32,8 +32,8 @@ impl ChangeRate {
     pub fn favours_list(&mut self, size: usize, outage: Duration, now: Instant) -> bool {
         self.since += outage;
         let observed = now.duration_since(self.since).max(MIN_OBSERVATION);
-        let missed = self.bytes as f64 * outage.div_duration_f64(observed);
-        missed > if size < MIN_COMPRESSED_SIZE { size } else { size / COMPRESSION_RATIO } as f64
+        let missed = (self.bytes as f64 * outage.div_duration_f64(observed)) as usize;
+        missed > if size < MIN_COMPRESSED_SIZE { size } else { size / COMPRESSION_RATIO }
     }
 }
 
@@ -57,5 +57,10 @@ mod tests {
             let now = start + Duration::from_hours(1) + outage;
             assert_eq!(rate.favours_list(size, outage, now), expected, "{bytes}, {size}, {minutes}");
         }
+
+        // Online, the wait for the link takes only an instant. An empty collection must then go on watching.
+        let mut rate = ChangeRate::new(Instant::now());
+        rate.note_change(5000);
+        assert!(!rate.favours_list(0, Duration::from_micros(1), Instant::now()));
     }
 }
