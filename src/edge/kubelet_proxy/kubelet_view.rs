@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::event_reader::{Event, EventKind};
 use super::heartbeats::Heartbeats;
-use super::pod_api::Tokens;
+use super::pod_api::{KubeletNodeWatch, Tokens};
 use super::request_info::{RequestInfo, Verb};
 use super::site::SiteState;
 use super::site::local_pods::LocalPod;
@@ -59,6 +59,7 @@ pub struct KubeletView {
     pub tokens: Arc<Tokens>,
     pub upstream: Arc<Upstream>,
     pub heartbeats: Mutex<Heartbeats>,
+    pub node_watch: Arc<KubeletNodeWatch>,
 }
 
 impl KubeletView {

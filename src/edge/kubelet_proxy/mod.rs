@@ -16,7 +16,7 @@
 //! | `kubelet_view.rs` | Changes the objects that the kubelet reads, so that pods call the proxy |
 //! | `status_writes.rs` | Learns the pods' addresses and readiness from the kubelet |
 //! | `heartbeats.rs` | Sends fewer heartbeats on a metered link |
-//! | `lease.rs` | Shortens each heartbeat |
+//! | `protobuf/` | Shortens each heartbeat, and reads EndpointSlices in their shorter encoding |
 //! | `csi_node_writes.rs` | Stores which CSI drivers the kubelet has registered |
 //! | `pod_api/` | The API for pods |
 //! | `site/` | The true endpoints of this node and its neighbours |
@@ -34,10 +34,10 @@ mod event_reader;
 mod handler;
 mod heartbeats;
 mod kubelet_view;
-mod lease;
 mod listener;
 mod metrics;
 mod pod_api;
+mod protobuf;
 pub(crate) mod request_info;
 mod response;
 mod site;
@@ -70,7 +70,7 @@ use self::kubelet_view::{KubeletView, PodEndpoint};
 use self::listener::Listener;
 use self::metrics::INFO;
 pub use self::metrics::name as metric_name;
-use self::pod_api::{PodApi, Tokens};
+use self::pod_api::{KubeletNodeWatch, PodApi, Tokens};
 use self::site::SiteState;
 use self::site::membership::Membership;
 use self::site::reports::Reports;
@@ -183,10 +183,12 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         tasks.spawn(reports.serve());
     }
 
+    let node_watch = Arc::new(KubeletNodeWatch::default());
     // If pods cannot be served, they go on calling kube-apiserver, and the node works while it is online.
     let (mut pod_endpoint, mut pod_api_error) = (None, None);
     if let Some(address) = options.pod_api_address {
-        let api = Arc::new(PodApi::new(store.clone(), upstream.clone(), site.clone(), tokens.clone()));
+        let api =
+            Arc::new(PodApi::new(store.clone(), upstream.clone(), site.clone(), tokens.clone(), node_watch.clone()));
         match start_pod_api(&mut tasks, api, address, &boot_files).await {
             Ok(endpoint) => pod_endpoint = Some(endpoint),
             Err(error) => {
@@ -204,6 +206,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> anyhow::Result<()
         tokens: tokens.clone(),
         upstream: upstream.clone(),
         heartbeats: Default::default(),
+        node_watch,
     });
     // No task has run yet that could serve a request.
     view.restore(&store);

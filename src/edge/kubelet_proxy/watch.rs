@@ -14,6 +14,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::{Request, Response, StatusCode, Uri};
 use http_body_util::Full;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::event_reader::{Event, EventKind, EventReader};
@@ -75,7 +76,9 @@ impl Proxy {
             return Ok(Response::from_parts(head, body));
         }
 
+        let is_own_node = info.resource.plural == NODES && !info.name.is_empty();
         let recorder = EventRecorder {
+            node_events: is_own_node.then(|| self.view.node_watch.start(&info.name)),
             store: self.store.clone(),
             view: self.view.clone(),
             info: info.clone(),
@@ -139,6 +142,8 @@ struct EventRecorder {
     view: Arc<KubeletView>,
     info: RequestInfo,
     events: EventReader,
+    /// For kube-proxy, if this is the watch of the Node.
+    node_events: Option<watch::Sender<Bytes>>,
     _guard: Option<WatchGuard>,
 }
 
@@ -148,6 +153,9 @@ impl EventRecorder {
         let mut line = self.events.next_line().await?;
         let Ok(event) = serde_json::from_slice::<Event>(&line) else { return Some(line) };
 
+        if let Some(node_events) = &self.node_events {
+            node_events.send_replace(line.clone());
+        }
         if KubeletView::concerns(&self.info) {
             let mut for_kubelet = event.clone();
             self.view.pass_event(&self.info, &mut for_kubelet);

@@ -147,6 +147,124 @@ fn two_accounts_share_one_watch_for_as_long_as_each_is_allowed_it() {
     all.wait_for_log("\"last\"");
 }
 
+/// A slice with 100 endpoints, and with every field that can be written.
+fn complete_slice(name: &str, owner: &Value) -> Value {
+    let endpoint = |index: usize| {
+        json!({
+            "addresses": [format!("10.8.0.{}", index + 1), "10.8.1.1"],
+            "conditions": {"ready": index > 0, "serving": true, "terminating": false},
+            "hostname": "db",
+            "nodeName": "far",
+            "zone": "z",
+            "hints": {"forZones": [{"name": "y"}, {"name": "z"}], "forNodes": [{"name": "far"}]},
+            "targetRef": {
+                "kind": "Pod", "namespace": "n", "name": "p", "uid": "u",
+                "apiVersion": "v1", "resourceVersion": "7", "fieldPath": "spec",
+            },
+        })
+    };
+    let owner = json!({
+        "apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"],
+        "controller": true, "blockOwnerDeletion": false,
+    });
+    json!({
+        "metadata": {
+            "name": name, "generateName": "g-", "labels": {"empty": ""}, "annotations": {"note": "\"né\"\n<"},
+            "ownerReferences": [owner], "finalizers": ["example.com/wait"],
+        },
+        "addressType": "IPv4",
+        "endpoints": (0..100).map(endpoint).collect::<Vec<_>>(),
+        "ports": [{"name": "", "port": 5432, "appProtocol": "sql"}, {"name": "any"}],
+    })
+}
+
+#[test]
+fn slices_cross_the_link_in_protobuf_until_one_cannot_be_read_and_lose_no_field() {
+    let env = TestEnv::with_nodes(1);
+    let proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let slices = env.path(SLICES, "endpointslices");
+    let watch = proxy.curl(&network_token(&env, &proxy, "system"), "", &format!("{slices}?watch=1")).spawn();
+    let wait_until_same = |slice_name: &str| {
+        let mut expected = sh(format!("kubectl get --raw {slices}/{slice_name}")).json();
+        expected["metadata"].as_object_mut().unwrap().remove("managedFields");
+        let log = || watch.log().lines().filter_map(|line| line.parse::<Value>().ok()).collect::<Vec<_>>();
+        wait_for(|| log().pop().unwrap_or_default()["object"].take(), |seen| *seen == expected);
+        expected
+    };
+    create(&slices, &json!({"metadata": {"name": "empty"}, "addressType": "FQDN"}));
+    let empty = wait_until_same("empty");
+    wait_until_quiet(&proxy);
+
+    let owner = create(&env.path("/api/v1", "configmaps"), &json!({"metadata": {"name": "owner"}}));
+    let mut json_size = 0;
+    let bytes = received_during(&proxy, || {
+        create(&slices, &complete_slice("full", &owner));
+        json_size = wait_until_same("full").to_string().len() as u64;
+    });
+    assert!(bytes < json_size / 2, "a slice of {json_size} bytes in JSON took {bytes}");
+    sh(format!("kubectl delete --raw {slices}/full")).ok();
+    assert!(wait_until_same("full")["metadata"]["deletionTimestamp"].is_string());
+    merge_patch(&format!("{slices}/full"), &json!({"endpoints": null, "ports": null}));
+    wait_until_same("full");
+    merge_patch(&format!("{slices}/full"), &json!({"metadata": {"finalizers": null}}));
+    watch.wait_for_log("DELETED");
+
+    // A time that is out of range stands in for a field of a newer Kubernetes. Only etcd accepts it.
+    let mut unreadable = empty;
+    unreadable["metadata"] = json!({
+        "namespace": env.namespace, "name": "unreadable", "uid": "u", "creationTimestamp": "9999-12-31T23:59:59Z",
+    });
+    env.sh(r#"key=$(printf /registry/endpointslices/$NS/unreadable | base64 -w0)
+        curl -sSf 127.0.0.1:2379/v3/kv/put -d "{\"key\": \"$key\", \"value\": \"$(base64 -w0)\"}""#)
+        .stdin(unreadable)
+        .ok();
+    watch.wait_for_log("unreadable");
+    proxy.wait_for_log("using JSON");
+    env.sh("kubectl delete endpointslice unreadable; kubectl label endpointslice empty changed=later").ok();
+    wait_until_same("empty");
+}
+
+#[test]
+fn kube_proxy_gets_its_node_from_the_kubelets_watch_while_there_is_one() {
+    let env = TestEnv::with_nodes(1);
+    let node = &env.nodes[0];
+    let proxy = KubeletProxy::start(&env, node);
+    let path = format!("/api/v1/nodes?fieldSelector=metadata.name={node}&watch=1");
+    let annotate = |step: &str| {
+        let annotations = json!({"step": step, "pad": "x".repeat(50_000)});
+        merge_patch(&format!("/api/v1/nodes/{node}"), &json!({"metadata": {"annotations": annotations}}));
+    };
+    let kube_proxy = proxy.curl(&network_token(&env, &proxy, "system"), "", &path).spawn();
+    let change = |step: &str| {
+        annotate(step);
+        kube_proxy.wait_for_log(step);
+    };
+    change("before-the-kubelet");
+
+    // kube-proxy's own watch is open for a second in every five, and then gets a change too.
+    let kubelet = proxy.curl_as_kubelet("", &path).spawn();
+    kubelet.wait_for_log("before-the-kubelet");
+    let mut steps = (0..).map(|number| format!("shared-{number}."));
+    let cost_of_a_change = || {
+        let step = steps.next().unwrap();
+        received_during(&proxy, || {
+            change(&step);
+            kubelet.wait_for_log(&step);
+            sh("sleep 0.3").ok();
+        })
+    };
+    wait_for(cost_of_a_change, |bytes| (50_000..75_000).contains(bytes));
+
+    drop(kubelet);
+    change("without-the-kubelet");
+    let kubelet = proxy.curl_as_kubelet("", &path).spawn();
+    change("with-it-again");
+    env.sh("kubectl delete clusterrolebinding $NS-system").ok();
+    kube_proxy.wait_for_log("\"code\":403");
+    annotate("only-the-kubelet");
+    kubelet.wait_for_log("only-the-kubelet");
+}
+
 #[test]
 fn kubelets_list_is_compressed_and_its_watch_continues_after_an_outage() {
     let env = TestEnv::with_nodes(1);

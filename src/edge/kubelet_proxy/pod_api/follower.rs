@@ -9,18 +9,21 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use http::StatusCode;
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, info_span};
 
 use super::PodApi;
 use super::collection::{Collection, name_of};
+use super::encoding::Events;
 use super::handler::{get_as, is_temporary_failure};
 use super::list::{Fetched, Listing};
+use super::own_node::{self, NodeEvents};
 use super::request::Target;
 use super::sharing::Filter;
 use super::site_local;
-use crate::edge::kubelet_proxy::event_reader::{Event, EventKind, EventReader};
+use crate::edge::kubelet_proxy::event_reader::{Event, EventKind};
+use crate::edge::kubelet_proxy::protobuf::slices;
 use crate::edge::kubelet_proxy::upstream::sanitized;
 use crate::edge::kubelet_proxy::watch::MAX_SIZE_WITHOUT_BOOKMARKS;
 use crate::k8s::{Backoff, StatusError};
@@ -30,6 +33,8 @@ use crate::timer::{Timer, TimerName};
 const STABLE_WATCH: Duration = Duration::from_secs(10);
 /// kube-apiserver authorizes each new watch, so this is how long a permission that was taken away goes on working.
 const MAX_WATCH_DURATION: Timer = Timer::from_secs(TimerName::PodWatchRenewal, 600);
+/// A collection that follows the kubelet has a watch of its own for this part of that time.
+const OWN_WATCH_DIVISOR: u64 = 60;
 /// After this many failures in a row while the node is online, a collection's mirrors follow kube-apiserver themselves.
 const MAX_FAILURES_OF_A_SOURCE: u32 = 4;
 /// For a watch that is opened only to be authorized.
@@ -126,7 +131,7 @@ impl PodApi {
 
     async fn list_upstream(&self, collection: &Collection) -> anyhow::Result<Next> {
         let (caller, target) = (&collection.caller, &collection.target);
-        let listing = if self.omits_other_sites(caller, target) { Listing::WithoutSiteLocal } else { Listing::Latest };
+        let listing = if self.omits_other_sites(caller, target) { Listing::WithoutSiteLocal } else { Listing::CatchUp };
 
         match self.fetch_list(caller, &self.token_for(collection)?, target, listing).await? {
             Fetched::Stored(stored) if std::ptr::eq(&*stored, collection) => Ok(Next::Watch),
@@ -146,7 +151,9 @@ impl PodApi {
         let mirror = async {
             let version = source.until_listed().await;
             let without_events = collection.target.narrowed("labelSelector", LABEL_OF_NO_OBJECT);
-            if let Err(Next::Fail(status)) = self.open_watch(collection, &without_events, &version).await? {
+            if let Err(Next::Fail(status)) =
+                self.open_watch(collection, &without_events, &version, watch_duration()).await?
+            {
                 return Ok(Next::Fail(status));
             }
 
@@ -165,14 +172,41 @@ impl PodApi {
     }
 
     async fn watch_upstream(&self, collection: &Collection, version: &str) -> anyhow::Result<Next> {
+        let watch = async {
+            if let Some(events) = self.node_watch.events_for(collection) {
+                return self.watch_through_kubelet(collection, version, events).await;
+            }
+            tokio::select! {
+                () = self.node_watch.until_open_for(collection) => Ok(Next::Watch),
+                result = self.apply_events(collection, version, watch_duration()) => result,
+            }
+        };
         let mut replaced = collection.replaced.subscribe();
         tokio::select! {
             biased;
             _ = replaced.changed() => Ok(Next::Watch),
             () = self.until_source_for(collection) => Ok(Next::Watch),
             cause = self.upstream.until_connections_end() => bail!(cause),
-            result = self.apply_events(collection, version) => result,
+            result = watch => result,
         }
+    }
+
+    /// Catches up with a short watch of the collection's own, and then takes the kubelet's events.
+    async fn watch_through_kubelet(
+        &self,
+        collection: &Collection,
+        version: &str,
+        events: NodeEvents,
+    ) -> anyhow::Result<Next> {
+        let started = Instant::now();
+        let own_duration = Duration::from_secs(MAX_WATCH_DURATION.get().as_secs().div_ceil(OWN_WATCH_DIVISOR));
+        let next = self.apply_events(collection, version, own_duration).await?;
+
+        // A watch that has ended early may not have caught up.
+        if matches!(next, Next::Watch) && started.elapsed() >= own_duration {
+            let _ = timeout_at(started + watch_duration(), own_node::apply_events(collection, events)).await;
+        }
+        Ok(next)
     }
 
     /// Starts a watch with the collection's token. If kube-apiserver refuses it, this says what to do instead.
@@ -181,19 +215,21 @@ impl PodApi {
         collection: &Collection,
         target: &Target,
         version: &str,
-    ) -> anyhow::Result<Result<EventReader, Next>> {
+        duration: Duration,
+    ) -> anyhow::Result<Result<Events, Next>> {
         let wants_bookmarks = collection.contents().size > MAX_SIZE_WITHOUT_BOOKMARKS;
         let path_and_query = target.with_parameters(&[
             ("watch", "true"),
             ("allowWatchBookmarks", &wants_bookmarks.to_string()),
             ("resourceVersion", version),
-            ("timeoutSeconds", &watch_duration().as_secs().max(1).to_string()),
+            ("timeoutSeconds", &duration.as_secs().max(1).to_string()),
         ]);
-        let request = get_as(&self.token_for(collection)?, &path_and_query, &target.accept_for_watch())?;
+        let accept = if self.reads_protobuf(target) { slices::ACCEPT.into() } else { target.accept_for_watch() };
+        let request = get_as(&self.token_for(collection)?, &path_and_query, &accept)?;
         let response = sanitized(self.upstream.send_promptly(&None, request).await?);
 
         Ok(match response.status() {
-            StatusCode::OK => Ok(EventReader::new(response.into_body())),
+            StatusCode::OK => Ok(Events::new(response)),
             // The second means that the version is too new, as it is after etcd has been restored.
             StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT => Err(Next::List),
             status if is_temporary_failure(status) => bail!("{status}"),
@@ -205,28 +241,26 @@ impl PodApi {
         })
     }
 
-    async fn apply_events(&self, collection: &Collection, version: &str) -> anyhow::Result<Next> {
+    async fn apply_events(&self, collection: &Collection, version: &str, duration: Duration) -> anyhow::Result<Next> {
         let mut summaries = self.site.summaries.subscribe();
         summaries.mark_changed();
         let omits_other_sites = self.omits_other_sites(&collection.caller, &collection.target);
         collection.contents().lacks_other_sites |= omits_other_sites;
 
         let target = if omits_other_sites { collection.target.without_site_local() } else { collection.target.clone() };
-        let mut events = match self.open_watch(collection, &target, version).await? {
+        let mut events = match self.open_watch(collection, &target, version, duration).await? {
             Ok(events) => events,
             Err(next) => return Ok(next),
         };
         loop {
             tokio::select! {
-                line = events.next_line() => {
-                    let Some(line) = line else { return Ok(Next::Watch) };
-                    // One object that cannot be read must not hold up the others.
-                    let Ok(event) = serde_json::from_slice::<Event>(&line) else { continue };
+                next = self.next_event(&mut events) => {
+                    let Some((event, bytes)) = next else { return Ok(Next::Watch) };
                     if event.kind == EventKind::Error {
                         return Ok(Next::List);
                     }
                     if event.kind == EventKind::Modified {
-                        collection.change_rate.lock().note_change(line.len());
+                        collection.change_rate.lock().note_change(bytes, Instant::now());
                     }
                     self.apply_event(collection, event, omits_other_sites).await?;
                 }

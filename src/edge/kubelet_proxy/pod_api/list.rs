@@ -1,6 +1,5 @@
 //! Answers a list from a collection, which is first filled from kube-apiserver or else from the store.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,18 +7,18 @@ use futures::stream;
 use http::header::ACCEPT_ENCODING;
 use http::{Response, StatusCode};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::Instant;
 
-use super::collection::{Collection, ListType, name_of};
+use super::collection::{Collection, ListType};
 use super::handler::{Answer, Call, get_as, is_temporary_failure};
 use super::request::{Page, Target};
 use super::tokens::Caller;
 use super::{PodApi, quota, site_local};
 use crate::disk;
 use crate::edge::kubelet_proxy::kubelet_view::RawItems;
+use crate::edge::kubelet_proxy::protobuf::slices;
 use crate::edge::kubelet_proxy::response::{self, Body};
-use crate::edge::kubelet_proxy::site::endpoints::is_site_local;
 use crate::edge::kubelet_proxy::upstream::{GZIP, TooLarge};
 use crate::k8s::ResourceVersion;
 
@@ -37,7 +36,9 @@ pub enum Listing {
     Latest,
     /// kube-apiserver may answer from its own cache.
     MayBeStale,
-    /// The site-local slices are left out, and those that the site needs stay as they are.
+    /// The latest, for a collection that has missed changes. No caller sees the response, so it need not be JSON.
+    CatchUp,
+    /// As `CatchUp`, but the site-local slices are left out, and those that the site needs stay as they are.
     WithoutSiteLocal,
 }
 
@@ -113,11 +114,13 @@ impl PodApi {
     ) -> anyhow::Result<Fetched> {
         let key = quota::key_for(caller, target);
         let path_and_query = match listing {
-            Listing::Latest => target.with_parameters(&[]),
+            Listing::Latest | Listing::CatchUp => target.with_parameters(&[]),
             Listing::MayBeStale => target.with_parameters(&[("resourceVersion", "0")]),
             Listing::WithoutSiteLocal => target.without_site_local().with_parameters(&[]),
         };
-        let mut request = get_as(token, &path_and_query, &target.accept)?;
+        let is_for_caller = matches!(listing, Listing::Latest | Listing::MayBeStale);
+        let accept = if !is_for_caller && self.reads_protobuf(target) { slices::ACCEPT } else { &target.accept };
+        let mut request = get_as(token, &path_and_query, accept)?;
         request.headers_mut().insert(ACCEPT_ENCODING, GZIP);
         let response = self.upstream.send_promptly(&None, request).await?;
 
@@ -135,6 +138,7 @@ impl PodApi {
             return Ok(Fetched::Rejected(Response::from_parts(head, body)));
         }
 
+        let body = self.list_as_json(&head.headers, body)?;
         let Ok(List { api_version, kind, metadata, items }) = serde_json::from_slice(&body) else {
             return Ok(Fetched::NotKept);
         };
@@ -148,16 +152,11 @@ impl PodApi {
         let (view, omits_other_sites) = (self.site.view(), self.omits_other_sites(caller, target));
         let listed = items.objects().filter(|object| !(omits_other_sites && site_local::is_of_no_use(&view, object)));
 
-        let mut kept = Vec::new();
-        if listing == Listing::WithoutSiteLocal {
-            let names: BTreeSet<_> = items.objects().map(|object| name_of(&object)).collect();
-            let unlisted = collection.objects_where(|_| true).filter(|slice| !names.contains(&name_of(slice)));
-            kept.extend(unlisted.filter(|slice| site_local::is_needed(&view, slice)));
-        }
-        // The first were deleted or have become site-local, and the others are from before etcd was restored.
-        let list_version = ResourceVersion::parse(Some(&metadata.resource_version));
-        let is_doubtful = |slice: &&Value| !is_site_local(slice) || site_local::version_of(slice) > list_version;
-        let doubtful = kept.iter().filter(is_doubtful).map(name_of).collect();
+        let kept = match listing {
+            Listing::WithoutSiteLocal => site_local::unlisted_but_needed(&collection, &view, items.objects()),
+            _ => Vec::new(),
+        };
+        let doubtful = site_local::doubtful(&kept, ResourceVersion::parse(Some(&metadata.resource_version)));
 
         collection.replace(list_type, metadata.resource_version, listed.chain(kept));
         collection.contents().lacks_other_sites = omits_other_sites || listing == Listing::WithoutSiteLocal;

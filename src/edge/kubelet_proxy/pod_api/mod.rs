@@ -19,8 +19,10 @@
 //! | `collection.rs` | A list in memory and on disk |
 //! | `journal.rs` | A collection's objects, and the changes that each watch has yet to see |
 //! | `follower.rs` | Keeps a collection up to date with kube-apiserver and with the site |
+//! | `encoding.rs` | Chooses between protobuf and JSON for that |
 //! | `catch_up.rs` | Chooses between the watch and a new list after an outage |
 //! | `sharing.rs` | Lets kube-proxy's collections mirror those of CoreDNS |
+//! | `own_node.rs` | Lets kube-proxy's collection of its Node follow the kubelet's watch |
 //! | `site_local.rs` | Keeps other sites' changes to site-local slices off the link |
 //! | `quota.rs` | Limits each account's memory and disk space, and removes what is no longer needed |
 
@@ -28,11 +30,13 @@ mod catch_up;
 mod certificate;
 mod collection;
 mod document;
+mod encoding;
 mod follower;
 mod handler;
 mod journal;
 mod list;
 mod listener;
+mod own_node;
 mod quota;
 mod request;
 mod sharing;
@@ -42,12 +46,14 @@ mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
 use self::collection::Collection;
 pub use self::collection::restore_service_policies;
 pub use self::listener::Listener;
+pub use self::own_node::KubeletNodeWatch;
 pub use self::tokens::Tokens;
 use super::site::SiteState;
 use super::upstream::Upstream;
@@ -63,10 +69,28 @@ pub struct PodApi {
     collections: Mutex<HashMap<CacheKey, Arc<Collection>>>,
     /// The collections that others may mirror.
     offered: tokio::sync::watch::Sender<Vec<Arc<Collection>>>,
+    node_watch: Arc<KubeletNodeWatch>,
+    /// Set for good once kube-apiserver has sent a slice in protobuf that the proxy cannot read.
+    needs_json: AtomicBool,
 }
 
 impl PodApi {
-    pub fn new(store: Arc<Store>, upstream: Arc<Upstream>, site: Arc<SiteState>, tokens: Arc<Tokens>) -> Self {
-        Self { store, upstream, site, tokens, collections: Mutex::default(), offered: Default::default() }
+    pub fn new(
+        store: Arc<Store>,
+        upstream: Arc<Upstream>,
+        site: Arc<SiteState>,
+        tokens: Arc<Tokens>,
+        node_watch: Arc<KubeletNodeWatch>,
+    ) -> Self {
+        Self {
+            store,
+            upstream,
+            site,
+            tokens,
+            collections: Mutex::default(),
+            offered: Default::default(),
+            node_watch,
+            needs_json: false.into(),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Parses a pod's read into what is stored for it. This module does no I/O.
 //!
-//! The proxy always asks kube-apiserver for JSON, which it can store and rewrite without knowing the fields. A client
+//! The proxy asks kube-apiserver for JSON, which it can store and rewrite without knowing the fields. A client
 //! that prefers protobuf or CBOR decodes a response by its content type.
 
 use std::time::Duration;

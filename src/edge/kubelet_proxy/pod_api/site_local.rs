@@ -89,6 +89,24 @@ pub fn is_of_no_use(view: &SiteView, slice: &Value) -> bool {
     is_site_local(slice) && !is_needed(view, slice)
 }
 
+/// The collection's slices that must outlast a list which has left the site-local ones out.
+pub fn unlisted_but_needed(
+    collection: &Collection,
+    view: &SiteView,
+    listed: impl Iterator<Item = Value>,
+) -> Vec<Value> {
+    let names: BTreeSet<_> = listed.map(|slice| name_of(&slice)).collect();
+    let unlisted = collection.objects_where(|_| true).filter(|slice| !names.contains(&name_of(slice)));
+    unlisted.filter(|slice| is_needed(view, slice)).collect()
+}
+
+/// The names of those among them that must be read again: the slices that were deleted or have become site-local, and
+/// those from before etcd was restored.
+pub fn doubtful(unlisted: &[Value], list_version: ResourceVersion) -> BTreeSet<String> {
+    let is_doubtful = |slice: &&Value| !is_site_local(slice) || version_of(slice) > list_version;
+    unlisted.iter().filter(is_doubtful).map(name_of).collect()
+}
+
 pub fn version_of(object: &Value) -> ResourceVersion {
     ResourceVersion::parse(object["metadata"]["resourceVersion"].as_str())
 }

@@ -10,6 +10,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 
 use super::Upstream;
+use crate::edge::kubelet_proxy::protobuf::slices;
 use crate::edge::kubelet_proxy::response::Body;
 use crate::k8s::sanitize::{self, Sanitizer};
 
@@ -34,14 +35,19 @@ impl Upstream {
         }
     }
 
-    /// As [`Self::read_body`], but the result is uncompressed and [`sanitized`]. The limit applies to that too.
+    /// As [`Self::read_body`], but the result is uncompressed, and JSON is [`sanitized`]. The limit applies to that too.
     pub async fn read_objects(&self, mut response: Response<Body>, limit: usize) -> anyhow::Result<Response<Bytes>> {
         response.headers_mut().remove(CONTENT_LENGTH);
         let is_compressed = response.headers_mut().remove(CONTENT_ENCODING) == Some(GZIP);
 
         let (head, body) = if is_compressed { response } else { sanitized(response) }.into_parts();
         let body = self.read_body(body, limit).await?;
-        Ok(Response::from_parts(head, if is_compressed { inflate_json(&body, limit)? } else { body }))
+        let body = match (is_compressed, slices::is_protobuf(&head.headers)) {
+            (false, _) => body,
+            (true, true) => inflate(&body, limit, <[u8]>::to_vec)?,
+            (true, false) => inflate_json(&body, limit)?,
+        };
+        Ok(Response::from_parts(head, body))
     }
 }
 
@@ -51,12 +57,17 @@ pub fn sanitized(response: Response<Body>) -> Response<Body> {
 }
 
 fn inflate_json(compressed: &[u8], limit: usize) -> anyhow::Result<Bytes> {
-    let (mut decoder, mut sanitizer) = (GzDecoder::new(compressed), Sanitizer::default());
-    let (mut json, mut chunk) = (Vec::new(), vec![0; CHUNK_SIZE]);
-    while json.len() <= limit {
+    let mut sanitizer = Sanitizer::default();
+    inflate(compressed, limit, |chunk| sanitizer.push(chunk))
+}
+
+fn inflate(compressed: &[u8], limit: usize, mut convert: impl FnMut(&[u8]) -> Vec<u8>) -> anyhow::Result<Bytes> {
+    let mut decoder = GzDecoder::new(compressed);
+    let (mut body, mut chunk) = (Vec::new(), vec![0; CHUNK_SIZE]);
+    while body.len() <= limit {
         match decoder.read(&mut chunk)? {
-            0 => return Ok(json.into()),
-            length => json.append(&mut sanitizer.push(&chunk[..length])),
+            0 => return Ok(body.into()),
+            length => body.append(&mut convert(&chunk[..length])),
         }
     }
     Err(TooLarge.into())
