@@ -22,7 +22,7 @@ pub fn node_names(default_count: usize) -> Vec<String> {
 /// An object of the real node, which can be copied for other nodes.
 pub struct ObjectTemplate {
     /// The part of an etcd key between `/registry/` and the object's name.
-    key_prefix: &'static str,
+    key_prefix: String,
     original_name: String,
     json: String,
 }
@@ -34,15 +34,14 @@ impl ObjectTemplate {
         let node = sh(format!("kubectl get node {REAL_NODE} -o json --show-managed-fields")).json();
 
         // etcd's keys use this old name for Nodes.
-        Self::new("minions", node)
+        Self::new("minions".into(), node)
     }
 
-    /// The pod must be in the namespace `default`.
     pub fn pod(pod: Value) -> Self {
-        Self::new("pods/default", pod)
+        Self::new(format!("pods/{}", pod["metadata"]["namespace"].as_str().unwrap()), pod)
     }
 
-    fn new(key_prefix: &'static str, mut object: Value) -> Self {
+    fn new(key_prefix: String, mut object: Value) -> Self {
         let original_name = name(&object);
 
         let metadata = object["metadata"].as_object_mut().unwrap();

@@ -50,7 +50,7 @@ pub fn measure() -> Vec<Figure> {
     let nodes = Arc::new(Mutex::new(Nodes::default()));
     nodes.lock().online.extend(names.iter().cloned());
     let runtime = new_runtime();
-    let kubelets = runtime.spawn(simulated_kubelets::run(admin_client(&runtime), nodes.clone()));
+    let kubelets = runtime.spawn(simulated_kubelets::run(admin_client(&runtime), nodes.clone(), String::new()));
 
     let budget = names.len() / 10;
     let min_ready_seconds = number_from_env("BENCH_MIN_READY", 10);
@@ -74,7 +74,7 @@ pub fn measure() -> Vec<Figure> {
 
     workload.apply("app:4", Strategy::RollingUpdate);
     sleep(OFFLINE_TRIAL_TIME);
-    let upgraded_by_stock = workload.count_nodes_running("app:4");
+    let upgraded_by_stock = nodes.lock().count_running("app:4");
 
     // Either would make the two counts above too low.
     assert!(!kubelets.is_finished(), "the simulated kubelets have stopped");
@@ -120,7 +120,7 @@ impl Workload {
         eprintln!("rolling out {image}");
         self.apply(image, strategy);
         let online = self.nodes.lock().online.len();
-        let seconds = seconds_until(|| self.count_nodes_running(image) == online);
+        let seconds = seconds_until(|| self.nodes.lock().all_run(image));
 
         // Lets the last pods become available before the next rollout starts.
         sleep(Duration::from_secs(5 + u64::from(self.min_ready_seconds)));
@@ -150,9 +150,5 @@ impl Workload {
             spec["updateStrategy"] = json!({"type": "RollingUpdate", "rollingUpdate": rolling_update});
         }
         manifest
-    }
-
-    fn count_nodes_running(&self, image: &str) -> usize {
-        self.nodes.lock().running_pods.values().filter(|pod| pod.image == image).count()
     }
 }

@@ -1,5 +1,7 @@
 //! Takes samples, and summarises them.
 
+use std::fmt::Display;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -30,6 +32,24 @@ pub fn interleave<S, T>(rounds: usize, subjects: &[S], mut measure: impl FnMut(&
         }
     }
     results
+}
+
+/// The CPU time that the threads of a process have used so far.
+pub fn cpu_seconds(pid: impl Display) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    threads.filter_map(|thread| thread_cpu_seconds(&thread.unwrap().path())).sum()
+}
+
+/// Takes a directory `/proc/PID/task/TID`. Returns `None` if the thread has exited since it was listed.
+fn thread_cpu_seconds(thread_dir: &Path) -> Option<f64> {
+    let schedstat = match std::fs::read_to_string(thread_dir.join("schedstat")) {
+        Ok(schedstat) => schedstat,
+        Err(_) if !thread_dir.exists() => return None,
+        Err(error) => panic!("cannot read schedstat in {}: {error}", thread_dir.display()),
+    };
+
+    let nanoseconds: f64 = schedstat.split(' ').next().unwrap().parse().unwrap();
+    Some(nanoseconds / 1e9)
 }
 
 /// The sample at this fraction of the sorted samples, without interpolation. There must be at least one.

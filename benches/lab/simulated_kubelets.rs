@@ -38,6 +38,8 @@ pub struct Nodes {
     pub most_unavailable: usize,
     /// Counts the failed calls and the restarted watches, after which the fields above may be wrong.
     pub failures: usize,
+    /// Counts the creations, updates and deletions of pods, on any node.
+    pub pod_changes: usize,
     /// Pairs of a node and an image.
     pulled_images: HashSet<(String, String)>,
     /// By pod UID, so that a further event for the pod does not repeat the action.
@@ -46,7 +48,7 @@ pub struct Nodes {
 
 pub struct RunningPod {
     name: String,
-    pub image: String,
+    image: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +58,15 @@ enum Action {
 }
 
 impl Nodes {
+    pub fn count_running(&self, image: &str) -> usize {
+        self.running_pods.values().filter(|pod| pod.image == image).count()
+    }
+
+    /// Whether every online node runs this image.
+    pub fn all_run(&self, image: &str) -> bool {
+        self.count_running(image) == self.online.len()
+    }
+
     /// Records an event of the watch. Returns what the pod's kubelet must do, if anything, and how long that takes.
     fn observe(&mut self, pod: &Pod, is_deleted: bool) -> Option<(Action, Duration)> {
         let node = pod.spec.as_ref().unwrap().node_name.as_ref()?;
@@ -69,6 +80,7 @@ impl Nodes {
             self.record_stopped(node, &pod.name_any());
         } else if phase == Some("Running") {
             self.running_pods.insert(node.clone(), RunningPod { name: pod.name_any(), image: image_of(pod) });
+            return None;
         }
         if is_deleted {
             return None;
@@ -100,21 +112,21 @@ impl Nodes {
     }
 }
 
-/// Runs a kubelet for each node that is online now. It never returns.
-pub async fn run(client: Client, nodes: Arc<Mutex<Nodes>>) {
+/// Runs a kubelet for each node that is online now. They ignore the pods that `label_selector` leaves out. It never
+/// returns.
+pub async fn run(client: Client, nodes: Arc<Mutex<Nodes>>, label_selector: String) {
     let online: Vec<_> = nodes.lock().online.iter().cloned().collect();
     let heartbeats = online.into_iter().map(|node| renew_lease(client.clone(), nodes.clone(), node));
     let pods = Api::default_namespaced(client.clone());
-    tokio::join!(futures::future::join_all(heartbeats), run_pods(pods, nodes.clone()));
+    tokio::join!(futures::future::join_all(heartbeats), run_pods(pods, &label_selector, nodes.clone()));
 }
 
 async fn renew_lease(client: Client, nodes: Arc<Mutex<Nodes>>, node: String) {
     let leases = Api::<Lease>::namespaced(client, "kube-node-lease");
-    let mut lease = Lease::default();
-    lease.metadata.name = Some(node.clone());
-
     // Real kubelets do not all renew at the same moment.
     sleep(LEASE_RENEWAL_INTERVAL.mul_f64(fastrand::f64())).await;
+    let mut lease = leases.get_opt(&node).await.unwrap().unwrap_or_default();
+    lease.metadata.name = Some(node.clone());
 
     while nodes.lock().online.contains(&node) {
         lease.spec.get_or_insert_default().renew_time = Some(MicroTime(jiff::Timestamp::now()));
@@ -128,8 +140,9 @@ async fn renew_lease(client: Client, nodes: Arc<Mutex<Nodes>>, node: String) {
     }
 }
 
-async fn run_pods(pods: Api<Pod>, nodes: Arc<Mutex<Nodes>>) {
-    let mut events = watcher::watcher(pods.clone(), watcher::Config::default()).default_backoff().boxed();
+async fn run_pods(pods: Api<Pod>, label_selector: &str, nodes: Arc<Mutex<Nodes>>) {
+    let config = watcher::Config::default().labels(label_selector);
+    let mut events = watcher::watcher(pods.clone(), config).default_backoff().boxed();
     let mut has_listed = false;
 
     while let Some(event) = events.next().await {
@@ -147,6 +160,7 @@ async fn run_pods(pods: Api<Pod>, nodes: Arc<Mutex<Nodes>>) {
             Ok(Event::Init) | Err(_) => continue,
         };
 
+        nodes.lock().pod_changes += usize::from(has_listed);
         let Some((action, duration)) = nodes.lock().observe(&pod, is_deleted) else { continue };
         tokio::spawn(perform(action, duration, pod, pods.clone(), nodes.clone()));
     }

@@ -2,11 +2,16 @@
 //!
 //! That keeps the pod network out of a measurement, and lets one machine run thousands of agents.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::Api;
+use kube::api::PostParams;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair};
 
+use crate::client::{admin_client, new_runtime};
 use crate::harness::*;
 use crate::sampling::seconds_until;
 
@@ -31,7 +36,7 @@ pub fn egress_socket() -> PathBuf {
 
 /// Installs Holdfast for an external server, and writes the files that a [`Replica`] and [`Agents`] need.
 pub fn install() {
-    let mut installer = sh(format!("{} install --external 10.77.0.1", release_binary())).spawn();
+    let mut installer = sh(format!("{} install --external 10.77.0.1 --image $LAB_IMAGE", release_binary())).spawn();
     installer.wait_for_log("start `holdfast server`");
 
     sh(r#"token=$(kubectl -n holdfast-system create token holdfast-server --duration 4h)
@@ -78,7 +83,7 @@ impl Replica {
     }
 }
 
-/// `holdfast agent` processes that authenticate with kubelet certificates. Dropping this kills them.
+/// `holdfast agent` processes. Dropping this kills them.
 pub struct Agents {
     processes: Vec<Child>,
     /// The `nice` value of the agents that are started next.
@@ -86,6 +91,8 @@ pub struct Agents {
     cluster_ca: Issuer<'static, KeyPair>,
     /// All their certificates share this key.
     key: KeyPair,
+    /// By node. The agent of any other node authenticates with a kubelet's certificate.
+    tokens: HashMap<String, String>,
 }
 
 impl Agents {
@@ -94,7 +101,26 @@ impl Agents {
         let ca_key = KeyPair::from_pem(&read_pki_file("ca.key")).unwrap();
         let cluster_ca = Issuer::from_ca_cert_pem(&read_pki_file("ca.crt"), ca_key).unwrap();
 
-        Self { processes: Vec::new(), niceness: 0, cluster_ca, key: KeyPair::generate().unwrap() }
+        let key = KeyPair::generate().unwrap();
+        Self { processes: Vec::new(), niceness: 0, cluster_ca, key, tokens: HashMap::new() }
+    }
+
+    /// Requests the tokens that the kubelets of `nodes` would give their agents' pods, which must exist.
+    pub fn with_tokens(nodes: &[String]) -> Self {
+        let pods = sh(format!("{SYSTEM} get pods --no-headers -o custom-columns=:spec.nodeName,:metadata.name")).ok();
+        let pod_by_node: HashMap<_, _> = pods.lines().filter_map(|line| line.split_once(' ')).collect();
+        let runtime = new_runtime();
+        let accounts = Api::<ServiceAccount>::namespaced(admin_client(&runtime), "holdfast-system");
+
+        let mut agents = Self::new();
+        for node in nodes {
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "name": pod_by_node[node.as_str()].trim()});
+            let request = json!({"spec": {"audiences": ["holdfast.dev/tunnel"], "boundObjectRef": pod}});
+            let (params, request) = (PostParams::default(), serde_json::from_value(request).unwrap());
+            let issued = runtime.block_on(accounts.create_token_request("holdfast-agent", &params, &request)).unwrap();
+            agents.tokens.insert(node.clone(), json!(issued)["status"]["token"].as_str().unwrap().into());
+        }
+        agents
     }
 
     pub fn state_dir(node: &str) -> PathBuf {
@@ -105,13 +131,17 @@ impl Agents {
     pub fn start(&mut self, node: &str, netns_pid: u32, tunnel_address: &str) -> u32 {
         let state_dir = Self::state_dir(node);
         std::fs::create_dir_all(&state_dir).unwrap();
-        self.write_kubelet_certificate(node, &state_dir.join("kubelet.pem"));
+        let (credential_flag, credential) = match self.tokens.get(node) {
+            Some(token) => ("--token-file", token.clone()),
+            None => ("--kubelet-certificate", self.kubelet_certificate(node)),
+        };
+        std::fs::write(state_dir.join("credential"), credential).unwrap();
 
         let mut command = Command::new("nice");
         command.args(["-n", &self.niceness.to_string()]);
         command.args(["nsenter", &format!("--net=/proc/{netns_pid}/ns/net")]);
         command.args([&release_binary(), "agent", "--tunnel-address", tunnel_address]);
-        command.args(["--connection-dir", "../..", "--state-dir", ".", "--kubelet-certificate", "kubelet.pem"]);
+        command.args(["--connection-dir", "../..", "--state-dir", ".", credential_flag, "credential"]);
         command.arg(format!("--port={}", FIRST_LOCAL_API_PORT + self.processes.len()));
         command.arg(format!("--allow-ports={TARGET_PORT}"));
 
@@ -138,14 +168,14 @@ impl Agents {
         seconds_until(|| server.sessions() == self.processes.len());
     }
 
-    fn write_kubelet_certificate(&self, node: &str, path: &Path) {
+    fn kubelet_certificate(&self, node: &str) -> String {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));
         params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
 
         let certificate = params.signed_by(&self.key, &self.cluster_ca).unwrap();
-        std::fs::write(path, certificate.pem() + &self.key.serialize_pem()).unwrap();
+        certificate.pem() + &self.key.serialize_pem()
     }
 }
 

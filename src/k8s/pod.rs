@@ -46,7 +46,7 @@ pub struct PodInfo {
     /// Why the pod as a whole is not running: it has failed, or cannot be scheduled.
     pub stuck_reason: Option<StuckReason>,
     /// Init containers, then regular ones. To save memory, it is filled only for DaemonSets' pods and pull pods.
-    pub containers: Vec<ContainerInfo>,
+    pub containers: Box<[ContainerInfo]>,
     pub upgrade_state: StoredUpgradeState,
     /// How long the pod's current tolerations let it stay on an offline node.
     pub eviction_delays: EvictionDelays,
@@ -205,7 +205,7 @@ impl From<&Pod> for PodInfo {
             awaiting_kubelet: ready_condition.is_some_and(is_set_false_by_node_controller),
             ready_changed_at: ready_transition.map_or(created, |time| time.0),
             stuck_reason: pod_stuck_reason(pod),
-            containers: if keeps_containers { containers(pod) } else { Vec::new() },
+            containers: if keeps_containers { containers(pod) } else { Box::default() },
             upgrade_state: StoredUpgradeState {
                 request: annotation(keys::pod::REQUEST),
                 target: annotation(keys::pod::TARGET),
@@ -277,8 +277,8 @@ fn pod_stuck_reason(pod: &Pod) -> Option<StuckReason> {
     StuckReason::from_status(&unscheduled.reason, &unscheduled.message)
 }
 
-fn containers(pod: &Pod) -> Vec<ContainerInfo> {
-    let Some(spec) = &pod.spec else { return Vec::new() };
+fn containers(pod: &Pod) -> Box<[ContainerInfo]> {
+    let Some(spec) = &pod.spec else { return Box::default() };
     let info =
         |container: &Container, is_init| container_info(container, container_status(pod, &container.name), is_init);
     let init_containers = spec.init_containers.iter().flatten().map(|container| info(container, true));

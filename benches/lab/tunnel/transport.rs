@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{scope, sleep};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::target_server::{BUFFER_SIZE, GREETING};
 use crate::harness::sockets::{ECHO, FLOOD};
-use crate::sampling::{median, quantile};
+use crate::sampling::{cpu_seconds, median, quantile};
 use crate::standalone::TARGET_PORT;
 
 const DOWNLOAD_TIME: Duration = Duration::from_secs(2);
@@ -140,21 +140,8 @@ impl Transport {
 
     /// The CPU time that the threads of its processes have used so far.
     fn cpu_seconds(&self) -> f64 {
-        let threads = self.pids.iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap());
-        threads.filter_map(|thread| thread_cpu_seconds(&thread.unwrap().path())).sum()
+        self.pids.iter().map(cpu_seconds).sum()
     }
-}
-
-/// Takes a directory `/proc/PID/task/TID`. Returns `None` if the thread has exited since it was listed.
-fn thread_cpu_seconds(thread_dir: &Path) -> Option<f64> {
-    let schedstat = match std::fs::read_to_string(thread_dir.join("schedstat")) {
-        Ok(schedstat) => schedstat,
-        Err(_) if !thread_dir.exists() => return None,
-        Err(error) => panic!("cannot read schedstat in {}: {error}", thread_dir.display()),
-    };
-
-    let nanoseconds: f64 = schedstat.split(' ').next().unwrap().parse().unwrap();
-    Some(nanoseconds / 1e9)
 }
 
 /// Times `count` calls of `operation`.

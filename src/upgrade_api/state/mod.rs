@@ -28,7 +28,7 @@ use super::TargetRevision;
 use crate::k8s::{PodInfo, Revision, Uid};
 
 // The phases are described in the table above, because doc comments here would change the OpenAPI schema.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {
     #[default]
     UpToDate,

@@ -44,7 +44,7 @@ pub fn pod(node: &str, revision: &str) -> PodInfo {
         ready: true,
         created: time(-3600),
         ready_changed_at: time(-3600),
-        containers: vec![main],
+        containers: [main].into(),
         ..Default::default()
     }
 }
@@ -77,6 +77,7 @@ fn edge_node(name: &str) -> NodeSnapshot {
     };
     NodeSnapshot {
         name: name.into(),
+        count: 1,
         node: Some(Arc::new(node)),
         agent: Presence::Connected,
         pod: Some(Arc::new(pod(name, "v1"))),

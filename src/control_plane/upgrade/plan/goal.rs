@@ -23,7 +23,8 @@ pub enum Direction {
 pub(super) struct Goal<'a> {
     pub target: &'a TargetRevision,
     pub direction: Direction,
-    /// The state that is stored on the pod, with this target.
+    pub stored_state: PodUpgradeState,
+    /// The same, with this target.
     pub state: PodUpgradeState,
     /// The pod's pending request, unless the target is a revision that was taken back after the request was made.
     pub request: Option<UpgradeRequest>,
@@ -33,7 +34,8 @@ impl<'a> Goal<'a> {
     pub fn of(pod: Option<&PodInfo>, health: &Health, history: &History, input: &PlanInput<'a>) -> Self {
         let upgrade = (&input.revisions.newest, Direction::Upgrade);
         let Some(pod) = pod else {
-            return Self { target: upgrade.0, direction: upgrade.1, state: PodUpgradeState::default(), request: None };
+            let (stored_state, state) = Default::default();
+            return Self { target: upgrade.0, direction: upgrade.1, stored_state, state, request: None };
         };
 
         let stored = PodUpgradeState::from_pod(pod);
@@ -65,7 +67,7 @@ impl<'a> Goal<'a> {
         {
             overtaken.expired = true;
         }
-        Self { target, direction, state, request }
+        Self { target, direction, stored_state: stored, state, request }
     }
 
     /// The node's pin once `pod` is replaced. `is_unverified` says that `pod` has never been seen to work.

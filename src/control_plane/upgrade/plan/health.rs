@@ -71,6 +71,12 @@ impl Health {
         !node_is_ready || (is_stable && self.failure.is_none())
     }
 
+    /// As [`Self::is_settled`], and the node has not just come back online, which hides a crash for a while.
+    pub fn is_steady(&self, snapshot: &NodeSnapshot, input: &PlanInput) -> bool {
+        let has_just_returned = snapshot.node.as_ref().is_some_and(|node| node.ready && !has_recovered(node, input));
+        self.is_settled(snapshot, input) && !self.is_crashing && !has_just_returned
+    }
+
     pub fn evidence(&self) -> Evidence {
         self.failure.as_ref().map_or(Evidence::None, |failure| failure.evidence)
     }

@@ -8,11 +8,14 @@
 //! 4. `planner` goes through the pods in order of urgency, and hands out the budget and the pull slots.
 //! 5. `progress` summarizes the rollout, for the DaemonSet's `RolledOut` condition.
 //!
+//! `groups` spares later plans the nodes on which nothing happens.
+//!
 //! "The budget" is the DaemonSet's `max-unavailable`, as a number of nodes.
 
 #[cfg(test)]
 pub(super) mod fixture;
 mod goal;
+mod groups;
 mod health;
 mod node;
 mod planner;
@@ -29,6 +32,8 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 
 pub use self::goal::Direction;
+use self::groups::GroupKey;
+pub use self::groups::Groups;
 use self::health::Health;
 use self::node::NodeAssessment;
 pub use self::node::{Denial, NodeSnapshot, PullStatus};
@@ -37,7 +42,7 @@ pub use self::progress::{HAS_FAILED, Outcome, Progress, UNUSABLE, UNVERIFIED};
 pub use self::setback::{Call, Setback};
 use super::revisions::Revisions;
 use super::rollout_state::{History, Pin, RolloutState, WaveProgress};
-use crate::k8s::{NodeName, PodInfo, Revision};
+use crate::k8s::{PodInfo, Revision};
 use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::PodUpgradeState;
 use crate::upgrade_api::{Obstacle, TargetRevision};
@@ -53,7 +58,8 @@ pub struct PlanInput<'a> {
     /// The DaemonSet is that of Holdfast's own agents.
     pub is_agent: bool,
     pub rollout_state: &'a RolloutState,
-    /// Every node that has a pod or an in-flight upgrade, or is pinned and waits for its pod.
+    /// Every node that has a pod or an in-flight upgrade, or is pinned and waits for its pod. They are in order of name, and
+    /// one may stand for a [group](Groups).
     pub nodes: &'a [NodeSnapshot],
     /// How many more image pulls the DaemonSet may start.
     pub pull_slots: usize,
@@ -96,11 +102,15 @@ pub struct PodAction<'a> {
     pub pod: &'a PodInfo,
     /// The upgrade state that the pod should have.
     pub state: PodUpgradeState,
+    /// Whether that differs from the state that it has.
+    pub changes_state: bool,
     pub step: Step,
     pub target: &'a TargetRevision,
     pub direction: Direction,
     /// The node's pin once the pod is replaced, if the DaemonSet is pinned.
     pub next_pin: Pin,
+    /// Set if the node can be part of a group until it changes.
+    group: Option<GroupKey>,
 }
 
 impl PodAction<'_> {
@@ -116,6 +126,8 @@ impl PodAction<'_> {
 
 /// The planner's decisions for one DaemonSet.
 pub struct Plan<'a> {
+    /// Those of the input.
+    pub nodes: &'a [NodeSnapshot],
     /// One for each pod that is not terminating, the most urgent first.
     pub actions: Vec<PodAction<'a>>,
     /// To be stored in the rollout state.
@@ -137,7 +149,7 @@ pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
     let nodes: Vec<_> = input.nodes.iter().zip(health).map(assess).collect();
     let (waves, active_wave) = waves::advance(input, &nodes);
     let budget = Budget {
-        limit: input.policy.max_unavailable.resolve(nodes.len()),
+        limit: input.policy.max_unavailable.resolve(count_nodes(input.nodes)),
         used: nodes.iter().filter(|node| node.uses_budget).count(),
     };
 
@@ -153,12 +165,17 @@ pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
     let actions: Vec<_> = queue.into_iter().map(|(node, pod)| planner.decide(node, pod)).collect();
 
     let progress = progress::summarize(input, &history, &nodes, &actions, &active_wave, budget);
-    Plan { actions, waves, history, pods_are_settled, progress }
+    Plan { nodes: input.nodes, actions, waves, history, pods_are_settled, progress }
+}
+
+/// How many nodes these snapshots stand for.
+pub fn count_nodes<'a>(snapshots: impl IntoIterator<Item = &'a NodeSnapshot>) -> usize {
+    snapshots.into_iter().map(|snapshot| snapshot.count).sum()
 }
 
 /// Whether the newest revision is verified on a whole batch of nodes, and is failing on none.
 fn revision_is_proven(input: &PlanInput, nodes: &[NodeAssessment], budget: Budget) -> bool {
-    let verified = nodes.iter().filter(|node| node.has_verified_pod(input)).count();
+    let verified = count_nodes(nodes.iter().filter(|node| node.has_verified_pod(input)).map(|node| node.snapshot));
     verified >= budget.limit && !nodes.iter().any(|node| node.is_failing_on_newest(input))
 }
 
@@ -170,8 +187,9 @@ struct Budget {
 }
 
 /// The order in which pods get budget and pull slots. Earlier fields matter more, and `Reverse` puts `true` first.
+/// Among equals, the nodes keep their order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct QueuePosition<'a> {
+struct QueuePosition {
     needs_repair: Reverse<bool>,
     is_requested: Reverse<bool>,
     is_in_flight: Reverse<bool>,
@@ -179,11 +197,10 @@ struct QueuePosition<'a> {
     wave: usize,
     has_images: Reverse<bool>,
     is_pulling: Reverse<bool>,
-    name: &'a NodeName,
 }
 
-impl<'a> QueuePosition<'a> {
-    fn of(node: &NodeAssessment<'a>) -> Self {
+impl QueuePosition {
+    fn of(node: &NodeAssessment) -> Self {
         let state = &node.goal.state;
         Self {
             needs_repair: Reverse(node.needs_repair),
@@ -193,7 +210,6 @@ impl<'a> QueuePosition<'a> {
             wave: node.wave,
             has_images: Reverse(state.target.as_ref().is_some_and(|target| target.pulled_at.is_some())),
             is_pulling: Reverse(node.snapshot.pull.has_started()),
-            name: &node.snapshot.name,
         }
     }
 }

@@ -18,6 +18,8 @@ use crate::upgrade_api::Suspension;
 #[derive(Clone, Debug)]
 pub struct NodeSnapshot {
     pub name: NodeName,
+    /// How many nodes it stands for. That is more than one only for the first member of a [group](super::Groups).
+    pub count: usize,
     /// `None` if the informer cache has no such Node.
     pub node: Option<Arc<NodeInfo>>,
     /// Whether the node's agent has a tunnel session.
@@ -91,6 +93,8 @@ pub(super) struct NodeAssessment<'a> {
     /// Its pod fails, and there is another revision to try.
     pub needs_repair: bool,
     pub uses_budget: bool,
+    /// Its health stays as it is until the node or the pod changes.
+    pub is_steady: bool,
     /// The index of its wave.
     pub wave: usize,
 }
@@ -105,6 +109,7 @@ impl<'a> NodeAssessment<'a> {
         let node_is_ready = observed_reachability.is_node_ready();
         let is_suspended = snapshot.suspension.is_some();
 
+        let is_steady = health.is_steady(snapshot, input);
         let goal = Goal::of(running_pod, &health, history, input);
         let is_outdated = running_pod.is_some_and(|pod| pod.revision != *newest);
         let pin = running_pod.and_then(|pod| input.rollout_state.pin_of(pod));
@@ -164,6 +169,7 @@ impl<'a> NodeAssessment<'a> {
             failure,
             needs_repair,
             uses_budget,
+            is_steady,
             wave: wave_index(snapshot, input),
         }
     }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::goal::Direction;
 use super::node::NodeAssessment;
 use super::waves::ActiveWave;
-use super::{Budget, Call, PlanInput, PodAction};
+use super::{Budget, Call, PlanInput, PodAction, count_nodes};
 use crate::control_plane::upgrade::rollout_state::History;
 use crate::k8s::NodeName;
 use crate::upgrade_api::policy::Strategy;
@@ -90,6 +90,7 @@ impl NodeCounts {
     fn of(input: &PlanInput, nodes: &[NodeAssessment]) -> Self {
         let mut counts = Self::default();
         for node in nodes {
+            let count_if = |applies: bool| if applies { node.snapshot.count } else { 0 };
             let is_in_flight = node.in_flight.is_some();
             let is_suspended = node.snapshot.suspension.is_some();
             let has_newest =
@@ -97,14 +98,14 @@ impl NodeCounts {
             let is_behind = node.goal.state.target.is_some() && !node.is_rolled_back;
             let is_skipped = is_behind && !node.is_pending && !is_in_flight;
 
-            counts.upgraded += usize::from(has_newest && !is_in_flight);
-            counts.pending += usize::from(node.is_pending);
-            counts.in_flight += usize::from(is_in_flight);
-            counts.suspended += usize::from(is_behind && is_suspended);
-            counts.rolled_back += usize::from(node.is_rolled_back);
-            counts.without_pod += usize::from(node.snapshot.pod.is_none() && !is_in_flight);
-            counts.failing += usize::from(node.is_failing());
-            counts.offline += usize::from(is_skipped && !is_suspended);
+            counts.upgraded += count_if(has_newest && !is_in_flight);
+            counts.pending += count_if(node.is_pending);
+            counts.in_flight += count_if(is_in_flight);
+            counts.suspended += count_if(is_behind && is_suspended);
+            counts.rolled_back += count_if(node.is_rolled_back);
+            counts.without_pod += count_if(node.snapshot.pod.is_none() && !is_in_flight);
+            counts.failing += count_if(node.is_failing());
+            counts.offline += count_if(is_skipped && !is_suspended);
 
             if node.has_unplanned_deletion(input) {
                 if node.reachability.is_node_ready() {
@@ -180,8 +181,12 @@ pub(super) fn summarize(
         None => outcome_unless_halted(input, actions, &counts, &remainder),
     };
 
-    let mut message =
-        format!("{} of {} nodes run revision {}", counts.upgraded, nodes.len(), input.revisions.newest.revision);
+    let mut message = format!(
+        "{} of {} nodes run revision {}",
+        counts.upgraded,
+        count_nodes(input.nodes),
+        input.revisions.newest.revision
+    );
     for (count, state) in [
         (counts.in_flight, UNVERIFIED),
         (counts.failing, "failing"),

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::health::{Evidence, Health};
-use super::{NodeSnapshot, PlanInput};
+use super::{NodeSnapshot, PlanInput, count_nodes};
 use crate::control_plane::upgrade::rollout_state::{History, RevisionFailure, RevisionRecord, is_stable};
 use crate::k8s::Revision;
 use crate::upgrade_api::state::PodUpgradeState;
@@ -57,7 +57,7 @@ fn count_verified_nodes<'a>(input: &PlanInput, nodes: &[(&'a NodeSnapshot, &Heal
         let Some(pod) = snapshot.pod.as_deref().filter(|pod| !pod.terminating) else { continue };
         let is_in_flight = input.rollout_state.in_flight.contains_key(&snapshot.name);
         if !is_in_flight && health.failure.is_none() && is_stable(pod, input.now, input.min_ready) {
-            *counts.entry(&pod.revision).or_default() += 1;
+            *counts.entry(&pod.revision).or_default() += snapshot.count;
         }
     }
     counts
@@ -79,7 +79,7 @@ fn judge_newest(
     };
     let tried: Vec<_> = nodes.iter().filter(|(snapshot, _)| runs_newest(snapshot)).collect();
     // After `rollout undo`, the few nodes that had never left this revision are not all that have tried it.
-    let needed = failures_needed(tried.len().max(record.verified_nodes));
+    let needed = failures_needed(count_nodes(tried.iter().map(|(snapshot, _)| *snapshot)).max(record.verified_nodes));
     let failed: Vec<_> = tried.iter().filter(|(_, health)| health.evidence() >= Evidence::Suspicious).collect();
     let conclusive = failed.iter().filter(|(_, health)| health.evidence() == Evidence::Conclusive).count();
 

@@ -8,7 +8,7 @@ use prometheus::{
     IntCounter, IntCounterVec, IntGaugeVec, register_int_counter, register_int_counter_vec, register_int_gauge_vec,
 };
 
-use crate::control_plane::upgrade::plan::{Direction, Outcome, Plan};
+use crate::control_plane::upgrade::plan::{Direction, Outcome, Plan, count_nodes};
 use crate::upgrade_api::Phase;
 
 static REPLACEMENTS: LazyLock<IntCounter> = LazyLock::new(|| {
@@ -100,11 +100,12 @@ impl RolloutGauges {
     }
 
     /// Sets the gauges from a plan. Terminating pods are not in a plan, and count as `Replacing`.
-    pub fn set(&self, plan: &Plan, terminating_pods: usize) {
+    pub fn set(&self, plan: &Plan) {
         for phase in Phase::ALL {
-            let mut count = plan.actions.iter().filter(|action| action.state.phase == phase).count();
+            let mut count =
+                count_nodes(plan.actions.iter().filter(|action| action.state.phase == phase).map(|action| action.node));
             if phase == Phase::Replacing {
-                count += terminating_pods;
+                count += plan.nodes.iter().flat_map(|node| &node.pod).filter(|pod| pod.terminating).count();
             }
             PODS_BY_PHASE.with_label_values(&[&self.namespace, &self.name, &phase.to_string()]).set(count as i64);
         }

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `worker` | One DaemonSet's loop: when to reconcile, and when to retry |
 //! | `reconcile` | One reconcile: snapshot, complete upgrades, plan, act |
+//! | `scope` | Which nodes a reconcile must look at |
 //! | `snapshot` | Gathers the planner's input from the informer cache |
 //! | `cluster` | The API calls that the replacement protocol makes |
 //! | `approval` | Asks a node whether its pod may be replaced now |
@@ -29,6 +30,7 @@ mod reconcile;
 mod references;
 mod repair;
 mod report;
+mod scope;
 mod setbacks;
 mod snapshot;
 mod trial;

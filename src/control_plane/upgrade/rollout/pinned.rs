@@ -3,11 +3,13 @@
 //! A pinned pod can only come back if its template is stored, the rollout state can be read, and its revision is still
 //! admitted. None of that shows while the pod runs, so it is checked here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::report::{read_report, touch_condition};
+use super::scope::Scope;
 use super::worker::Worker;
 use crate::control_plane::upgrade::placement;
 use crate::control_plane::upgrade::plan::{NodeSnapshot, UNUSABLE};
@@ -15,7 +17,7 @@ use crate::control_plane::upgrade::protocol::{self, Cluster, Pinning};
 use crate::control_plane::upgrade::revisions::{Revisions, store};
 use crate::control_plane::upgrade::rollout_state::{History, RolloutState, StoredRolloutState};
 use crate::k8s::events::Severity;
-use crate::k8s::{NodeName, Revision};
+use crate::k8s::{NodeName, PodInfo, Revision};
 use crate::timer::{Timer, TimerName};
 use crate::upgrade_api::policy::Policy;
 
@@ -45,13 +47,23 @@ impl PinChecks {
 }
 
 impl Worker {
-    /// The pinned nodes on which Kubernetes should be running a pod.
-    pub(super) fn pinned_nodes_with_pod_due(&self, state: &RolloutState, revisions: &Revisions) -> Vec<NodeName> {
-        let pods = self.context.cache.pods_owned_by(&self.namespace, &self.uid);
-        let has_pod: BTreeSet<_> = pods.iter().map(|pod| &pod.node).collect();
+    /// The scope's pinned nodes on which Kubernetes should be running a pod, and which have none of `pods`.
+    pub(super) fn pinned_nodes_with_pod_due(
+        &self,
+        scope: &Scope,
+        pods: &[Arc<PodInfo>],
+        state: &RolloutState,
+        revisions: &Revisions,
+    ) -> Vec<NodeName> {
+        let mut without_pod: HashSet<_> = match scope {
+            None => state.pinned_nodes().map(|(name, _)| name).collect(),
+            Some(nodes) => nodes.keys().filter(|name| state.pin(name).is_some()).collect(),
+        };
+        for pod in pods {
+            without_pod.remove(&pod.node);
+        }
 
-        let without_pod = state.pinned_nodes().filter(|(name, _)| !has_pod.contains(name));
-        let nodes = without_pod.filter_map(|(name, _)| self.context.cache.node(name));
+        let nodes = without_pod.into_iter().filter_map(|name| self.context.cache.node(name));
         let due = nodes.filter(|node| node.ready && placement::exclusion(&revisions.newest.spec, node).is_none());
         due.map(|node| node.name.clone()).collect()
     }

@@ -58,6 +58,7 @@ impl Worker {
             // The change may have removed the cause.
             self.setbacks.retain(|_| false);
             self.pin_checks.repeat();
+            self.scope.reset();
         }
         // Kubernetes' controller has not recorded a revision for this generation yet.
         let Some(revisions) = self.revisions.clone() else { return Ok(Requeue::Busy) };
@@ -65,7 +66,10 @@ impl Worker {
         // It is put back only on success, because a write that failed leaves the stored state unknown.
         let mut stored = match self.rollout_state.take() {
             Some(stored) => stored,
-            None => self.load_rollout_state(&revisions.newest).await?,
+            None => {
+                self.scope.reset();
+                self.load_rollout_state(&revisions.newest).await?
+            }
         };
         let result = self.advance_rollout(&policy, &revisions, &mut stored).await;
         match result {
@@ -85,8 +89,15 @@ impl Worker {
         self.setbacks.retain(|pod| self.context.cache.pod(pod).is_some());
         let is_in_flight = |pod: Arc<PodInfo>| stored.state.in_flight.contains_key(&pod.node);
         self.connection_checks.retain(|pod| self.context.cache.pod(pod).is_some_and(is_in_flight));
-        let pod_is_due = self.pinned_nodes_with_pod_due(&stored.state, revisions);
-        let mut nodes = self.snapshot_nodes(stored.state.in_flight.keys().chain(&pod_is_due));
+
+        let scope = self.scope.next_scope(&self.context, policy);
+        let pods = self.pods_in(&scope);
+        let pod_is_due = self.pinned_nodes_with_pod_due(&scope, &pods, &stored.state, revisions);
+        let mut nodes = self.snapshot_nodes(pods, stored.state.in_flight.keys().chain(&pod_is_due));
+        for node in &mut nodes {
+            node.count = scope.as_ref().and_then(|counts| counts.get(&node.name)).map_or(1, |count| *count);
+        }
+        self.forget_deleted_nodes(&scope);
         self.planning_time = snapshot_started.elapsed();
 
         self.notice_new_pods(&mut nodes, &stored.state).await;
@@ -97,15 +108,17 @@ impl Worker {
 
         let rollout_state = stored.state.clone();
         let unusable_revisions = self.pin_checks.unusable.clone();
-        let terminating_pods = nodes.iter().flat_map(|node| &node.pod).filter(|pod| pod.terminating).count();
         let plan_started = Instant::now();
         let plan = self.plan(policy, revisions, &unusable_revisions, &rollout_state, &mut nodes);
-        self.history.clone_from(&plan.history);
         self.planning_time += plan_started.elapsed();
 
-        self.gauges.set(&plan, terminating_pods);
-        self.stop_unneeded_approval_pollers(&plan);
-        let result = self.apply(&plan, policy, revisions, stored).await;
+        let mut result = Ok(Requeue::Immediately);
+        if self.scope.accept(&plan, self.planning_time) {
+            self.history.clone_from(&plan.history);
+            self.gauges.set(&plan);
+            self.stop_unneeded_approval_pollers(&plan);
+            result = self.apply(&plan, policy, revisions, stored).await;
+        }
 
         // A slot that stayed reserved would look like a running pull, and delay the real one.
         for action in plan.actions.iter().filter(|action| action.step == Step::StartPull) {
@@ -254,6 +267,7 @@ impl Worker {
         self.pin_checks = PinChecks::default();
         self.approval_pollers.clear();
         self.last_seen_pods.clear();
+        self.scope.reset();
         self.gauges.clear();
 
         let mut pods = self.context.cache.pods_owned_by(&self.namespace, &self.uid);
@@ -286,7 +300,7 @@ fn changes_anything(action: &PodAction) -> bool {
     let needs_call = matches!(action.step, Step::StartPull | Step::DeletePull | Step::Probe(_) | Step::Replace { .. });
     let needs_write = match action.node.setback(Call::Update) {
         Some(setback) => setback.retry_is_due,
-        None => action.state != PodUpgradeState::from_pod(action.pod),
+        None => action.changes_state,
     };
     needs_call || needs_write
 }

@@ -27,7 +27,7 @@ impl Worker {
         // Without the records, a node that is waiting for its new pod can be told only by having none.
         let mut nodes = self.context.cache.nodes();
         nodes.retain(|node| node.ready && placement::selects(&newest.spec, node));
-        let nodes = self.snapshot_nodes(nodes.iter().map(|node| &node.name));
+        let nodes = self.snapshot_nodes(self.pods_in(&None), nodes.iter().map(|node| &node.name));
         let rollout =
             Rollout { nodes: &nodes, newest: &newest.revision, min_ready: self.min_ready(), now: Timestamp::now() };
         let mut state = rollout.rebuild();

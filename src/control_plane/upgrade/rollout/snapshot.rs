@@ -8,6 +8,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
+use super::scope::Scope;
 use super::worker::Worker;
 use crate::control_plane::upgrade::plan::{self, NodeSnapshot, Plan, PlanInput, PullStatus, Step};
 use crate::control_plane::upgrade::protocol::Cluster;
@@ -21,14 +22,29 @@ use crate::upgrade_api::policy::Policy;
 use crate::upgrade_api::state::{PodUpgradeState, UpgradeRequest};
 
 impl Worker {
-    /// Every node that has a pod or is among `others`, in order of name. [`Self::plan`] adds their pulls.
-    pub(super) fn snapshot_nodes<'a>(&self, others: impl Iterator<Item = &'a NodeName>) -> Vec<NodeSnapshot> {
+    /// The DaemonSet's pods on the nodes of the scope.
+    pub(super) fn pods_in(&self, scope: &Scope) -> Vec<Arc<PodInfo>> {
+        let cache = &self.context.cache;
+        let Some(nodes) = scope else { return cache.pods_owned_by(&self.namespace, &self.uid) };
+
+        let is_own = |pod: &Arc<PodInfo>| {
+            pod.daemon_set.as_ref().is_some_and(|owner| owner.uid == self.uid) && pod.namespace == self.namespace
+        };
+        nodes.keys().flat_map(|node| cache.pods_on(node)).filter(is_own).collect()
+    }
+
+    /// Every node that has one of `pods` or is among `others`, in order of name. [`Self::plan`] adds their pulls.
+    pub(super) fn snapshot_nodes<'a>(
+        &self,
+        pods: Vec<Arc<PodInfo>>,
+        others: impl Iterator<Item = &'a NodeName>,
+    ) -> Vec<NodeSnapshot> {
         let mut pod_by_node: BTreeMap<NodeName, Option<Arc<PodInfo>>> =
             others.map(|node| (node.clone(), None)).collect();
 
         // A node can have two pods for a while. One that is not terminating counts first, and then the newer one.
         let rank = |pod: &PodInfo| (!pod.terminating, pod.created);
-        for pod in self.context.cache.pods_owned_by(&self.namespace, &self.uid) {
+        for pod in pods {
             let chosen = pod_by_node.entry(pod.node.clone()).or_default();
             if chosen.as_ref().is_none_or(|chosen| rank(chosen) < rank(&pod)) {
                 *chosen = Some(pod);
@@ -47,6 +63,7 @@ impl Worker {
         let setbacks = pod.as_ref().map(|pod| self.setbacks.of(&pod.uid)).unwrap_or_default();
         NodeSnapshot {
             name,
+            count: 1,
             node,
             agent,
             pod,
@@ -97,10 +114,19 @@ impl Worker {
         plan
     }
 
+    /// Forgets the pods of the scope's nodes that have been deleted.
+    pub(super) fn forget_deleted_nodes(&mut self, scope: &Scope) {
+        let exists = |node: &NodeName| self.context.cache.node(node).is_some();
+        match scope {
+            None => self.last_seen_pods.retain(|node, _| exists(node)),
+            Some(nodes) => {
+                nodes.keys().filter(|node| !exists(node)).for_each(|node| drop(self.last_seen_pods.remove(node)))
+            }
+        }
+    }
+
     /// Deals with each node whose pod is another than in the last snapshot.
     pub(super) async fn notice_new_pods(&mut self, nodes: &mut [NodeSnapshot], rollout_state: &RolloutState) {
-        self.last_seen_pods.retain(|node, _| self.context.cache.node(node).is_some());
-
         for node in nodes {
             let Some(pod) = &mut node.pod else { continue };
             match self.last_seen_pods.get(&node.name).filter(|previous| previous.uid != pod.uid) {

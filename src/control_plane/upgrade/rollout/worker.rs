@@ -20,6 +20,7 @@ use super::connection_check::ConnectionChecks;
 use super::metrics::RolloutGauges;
 use super::pinned::PinChecks;
 use super::report::{Report, publish_report, read_report};
+use super::scope::ScopeTracker;
 use super::setbacks::{Setbacks, Streak};
 use crate::control_plane::upgrade::revisions::{Revisions, Templates};
 use crate::control_plane::upgrade::rollout_state::{History, RolloutState, StoredRolloutState};
@@ -29,7 +30,7 @@ use crate::timer::{Timer, TimerName};
 use crate::upgrade_api::policy::Policy;
 
 pub const BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
-const WAITING_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::WaitingReconcile, 5);
+pub const WAITING_POLL_INTERVAL: Timer = Timer::from_secs(TimerName::WaitingReconcile, 5);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(3600);
 /// The least pause between two reconciles, which lets one of them handle a whole burst of changes.
 const DEBOUNCE: Duration = Duration::from_millis(20);
@@ -41,7 +42,7 @@ const PAUSE_TO_PLANNING_RATIO: u32 = 20;
 /// How soon to reconcile again if no change triggers it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Requeue {
-    /// The reconcile worked from an outdated DaemonSet.
+    /// The reconcile worked from an outdated DaemonSet, or from too few nodes.
     Immediately,
     /// Upgrades are in flight, or about to start.
     Busy,
@@ -76,6 +77,7 @@ pub struct Worker {
     /// That of the latest plan.
     pub(super) history: History,
     pub(super) pin_checks: PinChecks,
+    pub(super) scope: ScopeTracker,
     /// It is read again after a reconcile has failed.
     pub(super) rollout_state: Option<StoredRolloutState>,
     /// What the rollout state's ConfigMap held when a reconcile failed, in case the cause is damage to it.
@@ -101,6 +103,7 @@ pub struct Worker {
 impl Worker {
     pub(super) fn new(context: Arc<Context>, daemon_set: Arc<DaemonSet>) -> Self {
         Self {
+            scope: ScopeTracker::new(&context),
             context,
             uid: Uid::of(&daemon_set.metadata),
             namespace: daemon_set.namespace().unwrap_or_default(),

@@ -21,6 +21,7 @@ mod images;
 use jiff::tz::TimeZone;
 
 use super::goal::Direction;
+use super::groups::GroupKey;
 use super::node::{NodeAssessment, PullStatus};
 use super::waves::ActiveWave;
 use super::{Budget, Call, PlanInput, PodAction, Step};
@@ -177,7 +178,19 @@ impl<'a> Planner<'a> {
 
         let (state, step) = self.next_state(&candidate, state);
         let next_pin = goal.next_pin(pod, node.is_unverified, self.input);
-        PodAction { node: node.snapshot, pod, state, step, target: goal.target, direction: goal.direction, next_pin }
+        let mut action = PodAction {
+            node: node.snapshot,
+            pod,
+            changes_state: state != goal.stored_state,
+            state,
+            step,
+            target: goal.target,
+            direction: goal.direction,
+            next_pin,
+            group: None,
+        };
+        action.group = GroupKey::of(node, &action, self.input);
+        action
     }
 
     fn next_state(&mut self, candidate: &Candidate, mut state: PodUpgradeState) -> (PodUpgradeState, Step) {
@@ -322,7 +335,7 @@ impl<'a> Planner<'a> {
 
     fn take_prefetch_slot(&mut self, candidate: &Candidate) {
         if !candidate.skips_queue() {
-            self.prefetch_slots = self.prefetch_slots.saturating_sub(1);
+            self.prefetch_slots = self.prefetch_slots.saturating_sub(candidate.node.snapshot.count);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Tests of the planner. Each builds a [`Scenario`], changes it as the cluster would, and looks at the plan.
 
 mod bad_releases;
+mod groups;
 
 use std::sync::Arc;
 
@@ -105,7 +106,7 @@ impl Scenario {
         let snapshot = &mut self.nodes[node];
         let pulls_for = Some((snapshot.pod_mut().uid.clone(), "v2".into()));
         let pull =
-            PodInfo { pulls_for, created: self.now, containers: vec![container], ..pod(snapshot.name.as_str(), "") };
+            PodInfo { pulls_for, created: self.now, containers: [container].into(), ..pod(snapshot.name.as_str(), "") };
         snapshot.pull = PullStatus::Exists(Arc::new(pull));
     }
 }
