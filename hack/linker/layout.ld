@@ -25,6 +25,11 @@ SECTIONS {
     *(.text.*k8s_openapi* .text.*kube_core* .text.*kube_client* .text.*kube_runtime* .text.*kube_lease_manager*)
     *(.text.*reqsign* .text.*quick_xml* .text.*jsonpath_rust* .text.*4pest* .text.*json_patch* .text.*schemars*)
     *(.text.*regex_automata* .text.*regex_syntax* .text.*aho_corasick* .text.*indicatif* .text.*clap_complete*)
+    /* Parts of libraries that they do use. A library's own functions have the older kind of name, with `..` in places. */
+    *(.text.*3fmt5Debug* .text.*fmt..Debug* .text.*strtime* .text.*regex_lite* .text.*5tls12* .text.*..tls12..*)
+    *(.text.*packet_route2tc* .text.*packet_route..tc..* .text.*packet_route*neighbour* .text.*packet_route*sriov*)
+    *(.text.*packet_route*bond* .text.*packet_route*bridge* .text.*packet_route*vxlan* .text.*packet_route*macsec*)
+    *(.text.*saphyr3ser* .text.*saphyr..ser..* .text.*saphyr*localizer* .text.*saphyr*snippet*)
     *(.text.*annotate_snippets* .text.*gimli* .text.*rustc_demangle* .text.*mldsa* .text.*p521* .text.*p224*)
   }
   /* Sorting puts each module's functions together. */

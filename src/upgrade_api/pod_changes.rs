@@ -25,9 +25,11 @@ impl Fingerprints {
     }
 }
 
-pub fn encode(previous: &Fingerprints, pods: Vec<Value>) -> std::io::Result<String> {
-    let to_item = |(fingerprint, pod)| previous.0.iter().position(|old| *old == fingerprint).map_or(pod, Value::from);
-    let items: Vec<_> = Fingerprints::of(&pods).0.into_iter().zip(pods).map(to_item).collect();
+/// `known` must be of the agent's list, and becomes that of `pods`.
+pub fn encode(known: &mut Fingerprints, pods: Vec<Value>) -> std::io::Result<String> {
+    let previous = std::mem::replace(known, Fingerprints::of(&pods));
+    let to_item = |(fingerprint, pod)| previous.0.iter().position(|old| old == fingerprint).map_or(pod, Value::from);
+    let items: Vec<_> = known.0.iter().zip(pods).map(to_item).collect();
 
     let mut compressed = Vec::new();
     DeflateEncoder::new(&serde_json::to_vec(&items)?[..], Compression::default()).read_to_end(&mut compressed)?;
@@ -67,12 +69,12 @@ mod tests {
             pods.extend((0..added).map(|_| new_pod(&mut random)));
             random.shuffle(&mut pods);
 
-            let changes = encode(&Fingerprints::of(&sent), pods.clone()).unwrap();
+            let changes = encode(&mut Fingerprints::of(&sent), pods.clone()).unwrap();
             assert!(changes.len() < 100 + 1100 * added, "{} bytes for {added} new pods", changes.len());
             received = decode(&received, &changes).unwrap();
             assert_eq!(json!(received), json!(pods));
             sent = pods;
         }
-        assert!(decode(&[], &encode(&Fingerprints::of(&sent), sent.clone()).unwrap()).is_err());
+        assert!(decode(&[], &encode(&mut Fingerprints::of(&sent), sent.clone()).unwrap()).is_err());
     }
 }

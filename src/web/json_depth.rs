@@ -60,11 +60,17 @@ impl Scanner {
     /// Does the same as [`Self::scan_bytes`] for eight bytes at once.
     fn scan_word(&mut self, bytes: [u8; 8]) -> bool {
         let word = u64::from_le_bytes(bytes);
-        let has_escape = self.escaped || mark_bytes(word, b'\\') != 0;
+        let backslashes = mark_bytes(word, b'\\');
+        let escaped = backslashes << 8 | u64::from(self.escaped);
+        let has_escaped_backslash = backslashes & escaped != 0;
         let could_exceed_limit = self.depth + 8 > MAX_DEPTH;
-        if has_escape || could_exceed_limit {
+        if has_escaped_backslash || could_exceed_limit {
             return self.scan_bytes(&bytes);
         }
+
+        // An annotation that holds JSON is full of escaped quotes. Each escaped byte becomes zero, which means nothing.
+        let word = word & !(escaped * 0xff);
+        self.escaped = backslashes >> LAST_BYTE_SHIFT == 1;
 
         // A byte is in a string if the number of quotes up to it is odd. A string that is already open counts as one.
         let quotes = mark_bytes(word, b'"') + u64::from(self.in_string);
@@ -106,7 +112,7 @@ mod tests {
     #[test]
     fn scanning_by_words_equals_scanning_by_bytes() {
         let mut random = fastrand::Rng::with_seed(2);
-        let mut random_byte = || if random.bool() { random.u8(..) } else { *random.choice(b"\"[]{}]").unwrap() };
+        let mut random_byte = || if random.bool() { random.u8(..) } else { *random.choice(b"\"[]{}]\\").unwrap() };
 
         let mut by_words = Scanner::default();
         let mut by_bytes = Scanner::default();
