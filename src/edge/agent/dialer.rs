@@ -65,17 +65,10 @@ impl Dialer {
     }
 
     /// Checks that a server can be reached, without authenticating. Returns the time on that server's clock.
-    pub async fn probe(&self) -> anyhow::Result<Timestamp> {
-        let ask_for_time = async |socket, address| dial::probe(socket, &address, self.anonymous_tls()?).await;
-        self.try_each_address(ask_for_time).await
-    }
-
-    /// As [`Self::probe`], for a running agent.
-    pub(super) async fn probe_counted(&self, traffic: &TrafficCounter) -> anyhow::Result<()> {
-        let tls = self.anonymous_tls()?;
-        let ask_for_time = |socket, address| {
-            let (socket, tls) = (traffic.count(socket), tls.clone());
-            async move { dial::probe(socket, &address, tls).await.map(drop) }
+    pub async fn probe(&self, traffic: Option<&TrafficCounter>) -> anyhow::Result<Timestamp> {
+        let ask_for_time = |socket, address| async move {
+            let socket = if let Some(traffic) = traffic { traffic.count(socket) } else { socket };
+            dial::probe(socket, &address, self.anonymous_tls()?).await
         };
         self.try_each_address(ask_for_time).await
     }

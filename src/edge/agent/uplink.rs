@@ -165,8 +165,8 @@ async fn serve_stream(
         }
         path::NEW_CONNECTION => {
             let started_at = Timestamp::now();
-            match Box::pin(dialer.probe_counted(&agent.traffic.tunnel)).await {
-                Ok(()) => {
+            match Box::pin(dialer.probe(Some(&agent.traffic.tunnel))).await {
+                Ok(_) => {
                     let mut stream = incoming.accept()?;
                     wire::send(&mut stream, &NewConnection { started_at }).await?;
                     Ok(stream.shutdown().await?)

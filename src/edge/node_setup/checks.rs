@@ -53,7 +53,7 @@ pub async fn prepare(options: Options) -> anyhow::Result<()> {
     match options.working_mode {
         WorkingMode::Cloud => results.push(with_retries(check_api_server).await),
         WorkingMode::Edge => {
-            match with_retries(async || options.dialer.probe().await).await {
+            match with_retries(async || options.dialer.probe(None).await).await {
                 Ok(server_time) => clock_skew = Timestamp::now().duration_since(server_time),
                 Err(error) => results.push(Err(error.context("the tunnel cannot be reached"))),
             }

@@ -1,7 +1,8 @@
 //! Decides which nodes a reconcile looks at: all of them, or only those that its [`Groups`] ask for.
 //!
-//! The groups learn of every change from the informer cache and the session registry. What changes merely with time, such
-//! as a maintenance window, can be late for a member of a group until all nodes are looked at again.
+//! The groups learn of every change from the informer cache and the session registry. But time alone can make a
+//! member differ from the rest, as when its maintenance window closes. Its pod then shows an outdated message until the next
+//! plan for all nodes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::k8s::NodeName;
 use crate::tunnel::registry::Presence;
 use crate::upgrade_api::policy::Policy;
 
-/// A plan for all nodes is repeated after this many times its duration, unless that is outside the next two limits.
+/// A plan for all nodes is repeated after this many times its duration, but no sooner than a waiting rollout is polled.
 const INTERVAL_TO_PLANNING_RATIO: u32 = 1000;
 const MAX_FULL_PLAN_INTERVAL: Duration = Duration::from_secs(30);
 
