@@ -40,6 +40,10 @@ pub fn cpu_seconds(pid: impl Display) -> f64 {
     threads.filter_map(|thread| thread_cpu_seconds(&thread.unwrap().path())).sum()
 }
 
+pub fn main_thread_cpu_seconds(pid: u32) -> f64 {
+    thread_cpu_seconds(format!("/proc/{pid}/task/{pid}").as_ref()).expect("the process has exited")
+}
+
 /// Takes a directory `/proc/PID/task/TID`. Returns `None` if the thread has exited since it was listed.
 fn thread_cpu_seconds(thread_dir: &Path) -> Option<f64> {
     let schedstat = match std::fs::read_to_string(thread_dir.join("schedstat")) {

@@ -13,7 +13,7 @@ use tokio::runtime::Runtime;
 use super::DAEMON_SETS;
 use crate::client::{admin_client, new_runtime};
 use crate::harness::*;
-use crate::sampling::{cpu_seconds, seconds_until};
+use crate::sampling::{main_thread_cpu_seconds, seconds_until};
 use crate::simulated_kubelets::{self, Nodes};
 use crate::standalone::Replica;
 
@@ -39,8 +39,6 @@ impl Controllers {
 /// A rollout of the DaemonSet `app-0`. Dropping it stops the controllers and the kubelets.
 pub struct Rollout {
     nodes: Arc<Mutex<Nodes>>,
-    /// The share of a core that the replica took before the rollout, mostly for pinging its agents.
-    idle_load: f64,
     _controllers: [Background; 2],
     _kubelets: Runtime,
 }
@@ -61,22 +59,21 @@ impl Rollout {
         let desired = || sh("sleep 2; kubectl get daemonset app-0 -o jsonpath={.status.desiredNumberScheduled}").ok();
         seconds_until(|| desired() == node_count.to_string() && nodes.lock().all_run(OLD_IMAGE));
 
-        let cpu_before = cpu_seconds(server.process.pid());
-        sleep(ROUND);
-        let idle_load = (cpu_seconds(server.process.pid()) - cpu_before) / ROUND.as_secs_f64();
-
         release(NEW_IMAGE, &BUDGET_NODES.to_string());
         seconds_until(|| nodes.lock().pod_changes >= node_count);
         let upgraded = nodes.lock().count_running(NEW_IMAGE);
         seconds_until(|| nodes.lock().count_running(NEW_IMAGE) >= upgraded + 3 * BUDGET_NODES);
-        Self { nodes, idle_load, _controllers: running_controllers, _kubelets: runtime }
+        Self { nodes, _controllers: running_controllers, _kubelets: runtime }
     }
 
-    /// For each round, the replica's CPU time beyond its idle load, divided by the changes to the rollout's pods.
+    /// For each round, the CPU time of the replica's main thread, divided by the changes to the rollout's pods.
+    ///
+    /// That thread runs the watches, the controllers and the agents' control streams. The tunnel's thread is left out,
+    /// because nearly all of its time goes to pinging the agents.
     pub fn cpu_millis_per_change(&self, server: &Replica) -> Vec<f64> {
         let sample = || {
             let nodes = self.nodes.lock();
-            (cpu_seconds(server.process.pid()), nodes.pod_changes, nodes.count_running(NEW_IMAGE))
+            (main_thread_cpu_seconds(server.process.pid()), nodes.pod_changes, nodes.count_running(NEW_IMAGE))
         };
         let measure_round = |_| {
             let before = sample();
@@ -85,9 +82,8 @@ impl Rollout {
             let (cpu, changes, upgraded) = (after.0 - before.0, after.1 - before.1, after.2 - before.2);
             assert!(upgraded > 0 && !self.nodes.lock().all_run(NEW_IMAGE), "the rollout was not under way");
 
-            let idle_cpu = self.idle_load * ROUND.as_secs_f64();
-            eprintln!("{changes} changes, {upgraded} upgrades, {cpu:.2} s of CPU, of which {idle_cpu:.2} idle");
-            (cpu - idle_cpu) * 1e3 / changes as f64
+            eprintln!("{changes} changes, {upgraded} upgrades, {cpu:.2} s of CPU");
+            cpu * 1e3 / changes as f64
         };
         let millis = (0..ROUNDS).map(measure_round).collect();
         assert_eq!(self.nodes.lock().failures, 0, "the simulated kubelets had failures");
