@@ -37,6 +37,8 @@ spec:
           args: [agent]
           env:
             - {name: NODE_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}}
+            # Otherwise glibc keeps free memory apart for each thread.
+            - {name: MALLOC_ARENA_MAX, value: "1"}
           # An agent is ready only while it is connected, so a revision that cannot connect is never verified.
           readinessProbe:
             httpGet: {host: 127.0.0.1, path: /readyz, port: 10267}

@@ -13,6 +13,7 @@ SECTIONS {
   /* The compiler merges identical functions, so these may have the name of a type that the caller never uses. */
   .text.merged : {
     *(.text.*raw_vec* .text.*idle_notified_set* .text.*dying_next* .text.*hash_one*)
+    *(.text.*DisplayValue* .text.*DebugValue* .text.*RF?T*Debug* .text.*4fips* .text.*3fmtRe*Display*)
     *(SORT(.text.*drop_in_place*))
   }
   .text.elsewhere : {
@@ -26,7 +27,7 @@ SECTIONS {
     *(.text.*reqsign* .text.*quick_xml* .text.*jsonpath_rust* .text.*4pest* .text.*json_patch* .text.*schemars*)
     *(.text.*regex_automata* .text.*regex_syntax* .text.*aho_corasick* .text.*indicatif* .text.*clap_complete*)
     /* Parts of libraries that they do use. A library's own functions have the older kind of name, with `..` in places. */
-    *(.text.*3fmt5Debug* .text.*fmt..Debug* .text.*strtime* .text.*regex_lite* .text.*5tls12* .text.*..tls12..*)
+    *(.text.*3fmt5Debug* .text.*fmt..Debug* .text.*strtime* .text.*5tls12* .text.*..tls12..*)
     *(.text.*packet_route2tc* .text.*packet_route..tc..* .text.*packet_route*neighbour* .text.*packet_route*sriov*)
     *(.text.*packet_route*bond* .text.*packet_route*bridge* .text.*packet_route*vxlan* .text.*packet_route*macsec*)
     *(.text.*saphyr3ser* .text.*saphyr..ser..* .text.*saphyr*localizer* .text.*saphyr*snippet*)

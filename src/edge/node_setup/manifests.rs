@@ -184,6 +184,8 @@ fn cache_pod(
     }
 
     let mut environment = environment.clone();
+    // Otherwise glibc keeps free memory apart for each thread.
+    environment.insert("MALLOC_ARENA_MAX".into(), "1".into());
     let mut read_files = vec![&credentials.certificate, &credentials.key, &credentials.renewed];
     if setup.reads_kubeconfig() {
         environment.insert(variable::KUBECONFIG.into(), setup.kubeconfig.display().to_string());
