@@ -45,7 +45,7 @@ pub struct Rollout {
 
 impl Rollout {
     /// Returns once the replica has written the new revision's state to every pod, and is replacing pods.
-    pub fn start(controllers: &Controllers, server: &Replica, node_count: usize, with_agents: &[String]) -> Self {
+    pub fn start(controllers: &Controllers, node_count: usize, with_agents: &[String]) -> Self {
         eprintln!("starting a rollout on {node_count} nodes");
         let running_controllers = controllers.0.each_ref().map(|command| sh(format!("exec {command}")).spawn());
 

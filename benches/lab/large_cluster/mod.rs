@@ -126,7 +126,7 @@ fn measure_small_rollout(controllers: &Controllers, nodes: &[String]) -> Vec<f64
     let with_agents = &nodes[..nodes.len() / 2];
     let (server, _agents, _) = connect_agents(with_agents);
 
-    let rollout = Rollout::start(controllers, &server, nodes.len(), with_agents);
+    let rollout = Rollout::start(controllers, nodes.len(), with_agents);
     let cpu = rollout.cpu_millis_per_change(&server);
     rollout.undo();
     server.stop();
@@ -139,7 +139,7 @@ fn measure_busy_leader(controllers: &Controllers, nodes: &[String], small_cpu: V
     let (server, reconnection) = measure_reconnection(first_server, with_agents.len());
     server.wait_until_leader();
 
-    let rollout = Rollout::start(controllers, &server, nodes.len(), with_agents);
+    let rollout = Rollout::start(controllers, nodes.len(), with_agents);
     let cpu = growth("CPU for one pod's change", 2.0, "ms", rollout.cpu_millis_per_change(&server), small_cpu);
 
     let name = format!("large cluster: peak MiB with {} agents and a rollout", with_agents.len());

@@ -187,8 +187,8 @@ fn slices_cross_the_link_in_protobuf_until_one_cannot_be_read_and_lose_no_field(
     let wait_until_same = |slice_name: &str| {
         let mut expected = sh(format!("kubectl get --raw {slices}/{slice_name}")).json();
         expected["metadata"].as_object_mut().unwrap().remove("managedFields");
-        let log = || watch.log().lines().filter_map(|line| line.parse::<Value>().ok()).collect::<Vec<_>>();
-        wait_for(|| log().pop().unwrap_or_default()["object"].take(), |seen| *seen == expected);
+        let last_event = || watch.log().lines().rev().find_map(|line| line.parse::<Value>().ok());
+        wait_for(last_event, |event| event.as_ref().is_some_and(|event| event["object"] == expected));
         expected
     };
     create(&slices, &json!({"metadata": {"name": "empty"}, "addressType": "FQDN"}));
