@@ -225,11 +225,42 @@ fn slices_cross_the_link_in_protobuf_until_one_cannot_be_read_and_lose_no_field(
 }
 
 #[test]
+fn slices_that_were_changing_quickly_are_listed_after_an_outage_in_place_of_their_events() {
+    let env = TestEnv::with_nodes(1);
+    let proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let slices = env.path(SLICES, "endpointslices");
+    let owner = create(&env.path("/api/v1", "configmaps"), &json!({"metadata": {"name": "owner"}}));
+    // Each is about 10 kB in protobuf, and together they are enough for kube-apiserver to compress their list.
+    for number in 0..16 {
+        let mut slice = complete_slice(&format!("db-{number}"), &owner);
+        slice["metadata"]["finalizers"].take();
+        create(&slices, &slice);
+    }
+    let change =
+        |step: String| drop(merge_patch(&format!("{slices}/db-0"), &json!({"metadata": {"labels": {"step": step}}})));
+
+    let watch = proxy.curl(&network_token(&env, &proxy, "system"), "", &format!("{slices}?watch=1")).spawn();
+    watch.wait_for_log("db-15");
+    (1..=120).for_each(|number| change(format!("online-{number}")));
+    watch.wait_for_log("online-120");
+
+    proxy.set_link(false);
+    (1..=40).for_each(|number| change(format!("offline-{number}")));
+    sh("sleep 15").ok();
+    let bytes = received_during(&proxy, || {
+        proxy.set_link(true);
+        watch.wait_for_log("offline-40");
+    });
+    assert!(bytes < 100_000, "catching up with 40 changes of 10 kB took {bytes} bytes");
+    assert_lacks(&watch.log(), "DELETED");
+}
+
+#[test]
 fn kube_proxy_gets_its_node_from_the_kubelets_watch_while_there_is_one() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];
     let proxy = KubeletProxy::start(&env, node);
-    let path = format!("/api/v1/nodes?fieldSelector=metadata.name={node}&watch=1");
+    let path = format!("/api/v1/nodes?fieldSelector=metadata.name={node}&watch=1&resourceVersion=0");
     let annotate = |step: &str| {
         let annotations = json!({"step": step, "pad": "x".repeat(50_000)});
         merge_patch(&format!("/api/v1/nodes/{node}"), &json!({"metadata": {"annotations": annotations}}));
