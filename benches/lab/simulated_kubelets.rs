@@ -146,6 +146,7 @@ async fn run_pods(pods: Api<Pod>, label_selector: &str, nodes: Arc<Mutex<Nodes>>
     let mut has_listed = false;
 
     while let Some(event) = events.next().await {
+        nodes.lock().pod_changes += usize::from(matches!(event, Ok(Event::Apply(_) | Event::Delete(_))));
         let (pod, is_deleted) = match event {
             Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
             Ok(Event::Delete(pod)) => (pod, true),
@@ -160,7 +161,6 @@ async fn run_pods(pods: Api<Pod>, label_selector: &str, nodes: Arc<Mutex<Nodes>>
             Ok(Event::Init) | Err(_) => continue,
         };
 
-        nodes.lock().pod_changes += usize::from(has_listed);
         let Some((action, duration)) = nodes.lock().observe(&pod, is_deleted) else { continue };
         tokio::spawn(perform(action, duration, pod, pods.clone(), nodes.clone()));
     }
