@@ -34,13 +34,13 @@ pub async fn is_idle() -> bool {
 
 /// Detects a heartbeat that passes through the kubelet proxy after [`HeartbeatDetector::start`].
 pub struct HeartbeatDetector {
-    /// The counter's value at the first scrape that succeeded.
-    baseline: Option<f64>,
+    /// The counter's value at the last scrape that succeeded. It starts at zero again if the kubelet proxy restarts.
+    last_count: Option<f64>,
 }
 
 impl HeartbeatDetector {
     pub async fn start() -> Self {
-        Self { baseline: scrape(metric_name::HEARTBEATS).await }
+        Self { last_count: scrape(metric_name::HEARTBEATS).await }
     }
 
     pub async fn has_new_heartbeat(&mut self) -> bool {
@@ -49,7 +49,7 @@ impl HeartbeatDetector {
 
     fn observe(&mut self, count: Option<f64>) -> bool {
         let Some(count) = count else { return false };
-        count > *self.baseline.get_or_insert(count)
+        self.last_count.replace(count).is_some_and(|last_count| count > last_count)
     }
 }
 
@@ -68,13 +68,13 @@ mod tests {
     use super::HeartbeatDetector;
 
     #[test]
-    fn only_a_rise_of_the_counter_is_a_heartbeat_even_if_the_first_scrape_failed() {
-        for baseline in [None, Some(3.0)] {
-            let mut detector = HeartbeatDetector { baseline };
+    fn only_a_rise_of_the_counter_is_a_heartbeat_even_after_a_failed_scrape_or_a_restart() {
+        for last_count in [None, Some(3.0), Some(9000.0)] {
+            let mut detector = HeartbeatDetector { last_count };
 
-            assert!(!detector.observe(None), "{baseline:?}");
-            assert!(!detector.observe(Some(3.0)), "{baseline:?}");
-            assert!(detector.observe(Some(4.0)), "{baseline:?}");
+            assert!(!detector.observe(None), "{last_count:?}");
+            assert!(!detector.observe(Some(3.0)), "{last_count:?}");
+            assert!(detector.observe(Some(4.0)), "{last_count:?}");
         }
     }
 }

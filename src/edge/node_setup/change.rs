@@ -46,7 +46,7 @@ pub enum Action {
 /// The content of `change.json`.
 #[derive(Serialize, Deserialize)]
 pub struct Change {
-    id: String,
+    pub id: String,
     pub setup: CacheSetup,
     /// False if the kubelet proxy should be removed.
     pub install: bool,

@@ -1,14 +1,14 @@
 //! Builds the static pod manifests of the guard and the kubelet proxy, and writes the TLS files that the proxy's pod
 //! mounts.
 //!
-//! The kubelet proxy's manifest contains an ID, which is a hash of its settings. The running proxy reports that ID in a
-//! metric, so the guard can tell a new proxy from the one that it replaces.
+//! The kubelet proxy's manifest contains an ID, which is a hash of its settings and of the change that wrote it. The
+//! running proxy reports that ID in a metric, so the guard can tell a new proxy from the one that it replaces. The
+//! settings alone would not do: if someone has edited the manifest, the kubelet replaces a proxy that has the same ones.
 //!
 //! Anyone who can read pods sees a static pod's manifest in its mirror pod. So nothing secret goes into a manifest, or
 //! into that hash.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -118,7 +118,7 @@ pub fn prepare_cache_pod(setup: &CacheSetup, kubeconfig: &Kubeconfig, change: &C
         None => files::remove(&proxy_credentials_path)?,
     }
 
-    Ok(cache_pod(setup, kubeconfig, &credentials, &environment, &change.name_servers))
+    Ok(cache_pod(setup, kubeconfig, &credentials, &environment, change))
 }
 
 /// Removes the user name and password from each proxy URL, and returns those of the URL that takes precedence.
@@ -165,7 +165,7 @@ fn cache_pod(
     kubeconfig: &Kubeconfig,
     credentials: &KubeletCredentials,
     environment: &BTreeMap<String, String>,
-    name_servers: &[IpAddr],
+    change: &Change,
 ) -> CachePod {
     let tls_dir = files::path(TLS_DIR);
     let objects_dir = files::path(OBJECTS_DIR);
@@ -211,7 +211,7 @@ fn cache_pod(
     mounts.push(same_path(objects_dir.as_path(), false));
     mounts.extend(setup.serves_pods().then(|| same_path(Path::new(RUNTIME_DIR), false)));
 
-    let hashed_settings = json!([setup.image, arguments, environment, read_only_dirs, name_servers]).to_string();
+    let hashed_settings = json!([change.id, setup.image, arguments, environment, read_only_dirs, change.name_servers]).to_string();
     let id = short_hash(&[hashed_settings.as_bytes()]);
     arguments.push(format!("--id={id}"));
 
@@ -241,7 +241,7 @@ fn cache_pod(
     }
 
     let mut manifest = static_pod("cache", container, &mounts);
-    name_servers::add_to(&mut manifest, name_servers);
+    name_servers::add_to(&mut manifest, &change.name_servers);
     CachePod { manifest, id }
 }
 

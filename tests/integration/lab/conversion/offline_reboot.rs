@@ -310,9 +310,12 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
     ))
     .ok();
     mirror_pod().wait_for_output("hunter2");
+    let running_id = || node.sh(&format!("curl -fsS 127.0.0.1:{CACHE_METRICS_PORT}/metrics | grep ^holdfast_cache_info"));
+    let edited_id = running_id().wait_until_ok();
 
     // The node may have missed some heartbeats while its kubelet proxy was replaced.
     convert(&format!("--edge-nodes {node}")).wait_until_ok();
+    assert_ne!(running_id().ok(), edited_id, "the guard cannot tell the new kubelet proxy from the edited one");
     wait_for(|| mirror_pod().wait_until_ok(), |pod| !pod.contains("hunter2"));
     convert(&format!("--edge-nodes {node} --offline-reboot=false")).wait_until_ok();
 }
