@@ -73,7 +73,7 @@ impl UpgradeCommand {
     pub fn decide(&self, by: &str, force: bool, context: &CommandContext) -> Result<PodUpgradeState, StatusError> {
         let pod = context.pod;
         let is_rollback = context.target.revision != *context.newest;
-        let mut state = PodUpgradeState::for_target(context.target, is_rollback, pod);
+        let mut state = PodUpgradeState::from_pod(pod).for_target(context.target, is_rollback, pod);
 
         match self.verb {
             Verb::Pull if is_rollback => {

@@ -263,14 +263,16 @@ impl AgentSession {
 
         let digest = hex::encode(digest(&SHA256, &serde_json::to_vec(&pods)?));
         let base = self.agent_digest.replace(digest.clone()).unwrap_or_default();
-        let message = match (&mut self.agent_pods, base == digest) {
-            (Some(known), true) => {
+        if base == digest {
+            if let Some(known) = &mut self.agent_pods {
                 *known = Fingerprints::of(&pods);
-                return Ok(true);
             }
-            (None, true) => return Ok(true),
-            (Some(known), false) => ToAgent::PodChanges { base, digest, changes: pod_changes::encode(known, pods)? },
-            (None, false) => ToAgent::Pods { digest, pods },
+            return Ok(true);
+        }
+
+        let message = match &mut self.agent_pods {
+            Some(known) => ToAgent::PodChanges { base, digest, changes: pod_changes::encode(known, pods)? },
+            None => ToAgent::Pods { digest, pods },
         };
         wire::send(writer, &message).await?;
         Ok(true)

@@ -211,7 +211,8 @@ fn cache_pod(
     mounts.push(same_path(objects_dir.as_path(), false));
     mounts.extend(setup.serves_pods().then(|| same_path(Path::new(RUNTIME_DIR), false)));
 
-    let hashed_settings = json!([change.id, setup.image, arguments, environment, read_only_dirs, change.name_servers]).to_string();
+    let hashed_settings =
+        json!([change.id, setup.image, arguments, environment, read_only_dirs, change.name_servers]).to_string();
     let id = short_hash(&[hashed_settings.as_bytes()]);
     arguments.push(format!("--id={id}"));
 

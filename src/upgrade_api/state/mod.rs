@@ -143,12 +143,12 @@ pub struct PodUpgradeState {
 }
 
 impl PodUpgradeState {
-    /// The pod's stored state, updated to have this target. The caller still has to set the phase.
-    pub fn for_target(target: &TargetRevision, is_rollback: bool, pod: &PodInfo) -> Self {
+    /// This stored state of the pod's, updated to have the target. The caller still has to set the phase.
+    pub fn for_target(&self, target: &TargetRevision, is_rollback: bool, pod: &PodInfo) -> Self {
         if pod.revision == target.revision {
             return Self::default();
         }
-        let mut state = Self::from_pod(pod);
+        let mut state = self.clone();
 
         // The progress of a pull counts only for the revision that was pulled.
         let same_target = state.target.take().filter(|stored| stored.revision == target.revision);

@@ -60,7 +60,7 @@ impl<'a> Goal<'a> {
         let (target, direction) =
             automatic.map(|target| (target, Direction::AutomaticRollback)).or(requested).unwrap_or(upgrade);
 
-        let mut state = PodUpgradeState::for_target(target, direction != Direction::Upgrade, pod);
+        let mut state = stored.for_target(target, direction != Direction::Upgrade, pod);
         let request = state.pending_request().filter(|_| requested.is_some() && automatic.is_none()).cloned();
         if request.is_none()
             && let Some(overtaken) = state.request.as_mut().filter(|request| !request.latest)

@@ -46,6 +46,10 @@ pub(super) struct Health {
     pub is_broken: bool,
     /// A container has crashed, and has not run for long enough since. The pod may be ready at the moment.
     pub is_crashing: bool,
+    /// Only a change in the cluster can change any of this.
+    pub is_settled: bool,
+    /// It is settled and not crashing, and the node has not just come back online, which hides a crash for a while.
+    pub is_steady: bool,
     pub failure: Option<Failure>,
 }
 
@@ -61,20 +65,12 @@ impl Health {
             (None, Some(pod)) if is_broken || crash.is_some() => late_failure(snapshot, pod, crash, input),
             (None, _) => None,
         };
-        Self { stays_unready, is_broken, is_crashing: crash.is_some(), failure }
-    }
 
-    /// Whether only a change in the cluster can change this.
-    pub fn is_settled(&self, snapshot: &NodeSnapshot, input: &PlanInput) -> bool {
-        let node_is_ready = snapshot.node.as_ref().is_some_and(|node| node.ready);
+        let ready_node = snapshot.node.as_deref().filter(|node| node.ready);
         let is_stable = snapshot.pod.as_ref().is_some_and(|pod| is_stable(pod, input.now, input.min_ready));
-        !node_is_ready || (is_stable && self.failure.is_none())
-    }
-
-    /// As [`Self::is_settled`], and the node has not just come back online, which hides a crash for a while.
-    pub fn is_steady(&self, snapshot: &NodeSnapshot, input: &PlanInput) -> bool {
-        let has_just_returned = snapshot.node.as_ref().is_some_and(|node| node.ready && !has_recovered(node, input));
-        self.is_settled(snapshot, input) && !self.is_crashing && !has_just_returned
+        let is_settled = ready_node.is_none() || (is_stable && failure.is_none());
+        let is_steady = is_settled && crash.is_none() && ready_node.is_none_or(|node| has_recovered(node, input));
+        Self { stays_unready, is_broken, is_crashing: crash.is_some(), is_settled, is_steady, failure }
     }
 
     pub fn evidence(&self) -> Evidence {

@@ -141,9 +141,10 @@ pub struct Plan<'a> {
 
 /// Decides what to do next with each of a DaemonSet's pods.
 pub fn plan<'a>(input: &PlanInput<'a>) -> Plan<'a> {
+    debug_assert!(input.nodes.is_sorted_by_key(|snapshot| &snapshot.name));
     let health: Vec<_> = input.nodes.iter().map(|snapshot| Health::of(snapshot, input)).collect();
     let history = verdict::advance(input, &health);
-    let pods_are_settled = input.nodes.iter().zip(&health).all(|(snapshot, health)| health.is_settled(snapshot, input));
+    let pods_are_settled = health.iter().all(|health| health.is_settled);
 
     let assess = |(snapshot, health)| NodeAssessment::of(snapshot, health, &history, input);
     let nodes: Vec<_> = input.nodes.iter().zip(health).map(assess).collect();

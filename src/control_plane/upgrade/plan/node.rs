@@ -109,7 +109,6 @@ impl<'a> NodeAssessment<'a> {
         let node_is_ready = observed_reachability.is_node_ready();
         let is_suspended = snapshot.suspension.is_some();
 
-        let is_steady = health.is_steady(snapshot, input);
         let goal = Goal::of(running_pod, &health, history, input);
         let is_outdated = running_pod.is_some_and(|pod| pod.revision != *newest);
         let pin = running_pod.and_then(|pod| input.rollout_state.pin_of(pod));
@@ -169,7 +168,7 @@ impl<'a> NodeAssessment<'a> {
             failure,
             needs_repair,
             uses_budget,
-            is_steady,
+            is_steady: health.is_steady,
             wave: wave_index(snapshot, input),
         }
     }

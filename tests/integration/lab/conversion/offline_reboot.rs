@@ -310,7 +310,8 @@ fn proxy_password_is_in_no_pod_and_convert_removes_it_from_an_earlier_installati
     ))
     .ok();
     mirror_pod().wait_for_output("hunter2");
-    let running_id = || node.sh(&format!("curl -fsS 127.0.0.1:{CACHE_METRICS_PORT}/metrics | grep ^holdfast_cache_info"));
+    let running_id =
+        || node.sh(&format!("curl -fsS 127.0.0.1:{CACHE_METRICS_PORT}/metrics | grep ^holdfast_cache_info"));
     let edited_id = running_id().wait_until_ok();
 
     // The node may have missed some heartbeats while its kubelet proxy was replaced.
