@@ -256,6 +256,69 @@ fn slices_that_were_changing_quickly_are_listed_after_an_outage_in_place_of_thei
 }
 
 #[test]
+fn only_the_changed_slices_of_a_large_list_are_read_after_an_offline_restart() {
+    let env = TestEnv::with_nodes(1);
+    let mut proxy = KubeletProxy::start(&env, &env.nodes[0]);
+    let slices = env.path(SLICES, "endpointslices");
+    fastrand::seed(16);
+    // Compressed, each takes 1.5 kB because of its random UIDs.
+    let add_slice = |name: &str, service: Option<&str>| {
+        let endpoint = |index| {
+            let pod = json!({"kind": "Pod", "name": "p", "uid": format!("{:032x}", fastrand::u128(..))});
+            json!({"addresses": [format!("10.8.0.{index}")], "targetRef": pod})
+        };
+        let labels = service.map(|service| json!({"kubernetes.io/service-name": service}));
+        let endpoints: Vec<_> = (1..=60).map(endpoint).collect();
+        create(
+            &slices,
+            &json!({"metadata": {"name": name, "labels": labels}, "addressType": "IPv4", "endpoints": endpoints}),
+        );
+    };
+    (0..260).for_each(|number| add_slice(&format!("db-{number}"), Some(&format!("db-{}", number / 2))));
+    add_slice("unlabelled", None);
+    let token = network_token(&env, &proxy, "system");
+    let on_disk = || sh("find $DIR/objects -name 'db-*' -not -name '*.tmp' | wc -l").env("DIR", &proxy.directory).ok();
+    wait_for(on_disk, |count| count == "260");
+
+    let mut bytes_to_catch_up = |change: &str, last_change: &str| {
+        proxy.set_link(false);
+        proxy.restart("");
+        let watch = proxy.curl(&token, "", &format!("{slices}?watch=1")).spawn();
+        watch.wait_for_log("unlabelled");
+        env.sh(change).ok();
+
+        let bytes = received_during(&proxy, || {
+            proxy.set_link(true);
+            watch.wait_for_log(last_change);
+        });
+        env.sh(format!("kubectl label endpointslice db-9 --overwrite step=after-{bytes}")).ok();
+        watch.wait_for_log(&format!("after-{bytes}"));
+
+        proxy.set_link(false);
+        let contents = |list: &Value| {
+            let content =
+                |slice: &Value| (name(slice), slice["metadata"]["labels"].clone(), slice["endpoints"].clone());
+            items(list).iter().map(content).collect::<Vec<_>>()
+        };
+        let (cached, real) = (proxy.get(&token, &slices).body, sh(format!("kubectl get --raw {slices}")).json());
+        assert!(contents(&cached) == contents(&real), "the proxy's slices differ after: {change}");
+        proxy.set_link(true);
+        bytes
+    };
+
+    let bytes = bytes_to_catch_up("kubectl delete endpointslice db-0", "DELETED");
+    assert!(bytes < 60_000, "catching up with a deletion took {bytes} bytes");
+    let change = r#"kubectl delete endpointslice db-2
+        kubectl get endpointslice db-4 -o json | sed 's/"name": "db-4"/"name": "new"/' | kubectl create -f -
+        kubectl label endpointslice db-6 --overwrite kubernetes.io/service-name=renamed"#;
+    let bytes = bytes_to_catch_up(change, "renamed");
+    assert!(bytes < 80_000, "catching up with three changes took {bytes} bytes");
+
+    let bytes = bytes_to_catch_up("kubectl label endpointslice unlabelled step=no-service", "no-service");
+    assert!(bytes > 250_000, "all slices took only {bytes} bytes");
+}
+
+#[test]
 fn kube_proxy_gets_its_node_from_the_kubelets_watch_while_there_is_one() {
     let env = TestEnv::with_nodes(1);
     let node = &env.nodes[0];

@@ -69,6 +69,15 @@ pub struct Contents {
 }
 
 impl Contents {
+    pub fn count(&self) -> usize {
+        self.sources.len()
+    }
+
+    /// The JSON of the object `NAMESPACE/NAME`, as kube-apiserver sent it.
+    pub fn copy_of(&self, name: &str) -> Option<Bytes> {
+        Some(self.sources.get(name)?.json.clone())
+    }
+
     /// The journal's version of the change that gave an object this resource version of kube-apiserver's.
     pub fn version_of_change(&self, resource_version: &str) -> Option<Version> {
         let (name, _) = self.sources.iter().find(|(_, source)| source.resource_version == resource_version)?;
@@ -231,7 +240,7 @@ impl Collection {
     /// Takes one object that was read apart from the watch, or `None` if it does not exist.
     pub fn set(&self, name: &str, object: Option<Value>) {
         let exists = object.is_some();
-        let last_state = || serde_json::from_slice(&self.contents().sources.get(name)?.json).ok();
+        let last_state = || serde_json::from_slice(&self.contents().copy_of(name)?).ok();
         if let Some(object) = object.or_else(last_state) {
             self.change(object, exists);
         }

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::changed_slices::Difference;
 use super::collection::{Collection, ListType};
 use super::handler::{Answer, Call, get_as, is_temporary_failure};
 use super::request::{Page, Target};
@@ -51,18 +52,18 @@ pub enum Opened {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct List<'a> {
+pub struct List<'a> {
     api_version: String,
     kind: String,
-    metadata: ListMetadata,
+    pub metadata: ListMetadata,
     #[serde(borrow)]
-    items: RawItems<'a>,
+    pub items: RawItems<'a>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct ListMetadata {
-    resource_version: String,
+pub struct ListMetadata {
+    pub resource_version: String,
 }
 
 impl PodApi {
@@ -104,7 +105,7 @@ impl PodApi {
         self.last_known(call.caller, target).await.map_or(failure, |collection| Ok(Opened::Stale(collection)))
     }
 
-    /// The whole list is fetched at once, because it is stored completely or not at all.
+    /// The list is not fetched in pages, because it is stored completely or not at all.
     pub(super) async fn fetch_list(
         &self,
         caller: &Caller,
@@ -113,24 +114,27 @@ impl PodApi {
         listing: Listing,
     ) -> anyhow::Result<Fetched> {
         let key = quota::key_for(caller, target);
-        let path_and_query = match listing {
-            Listing::Latest | Listing::CatchUp => target.with_parameters(&[]),
-            Listing::MayBeStale => target.with_parameters(&[("resourceVersion", "0")]),
-            Listing::WithoutSiteLocal => target.without_site_local().with_parameters(&[]),
-        };
         let is_for_caller = matches!(listing, Listing::Latest | Listing::MayBeStale);
-        let accept = if !is_for_caller && self.reads_protobuf(target) { slices::ACCEPT } else { &target.accept };
-        let mut request = get_as(token, &path_and_query, accept)?;
-        request.headers_mut().insert(ACCEPT_ENCODING, GZIP);
-        let response = self.upstream.send_promptly(&None, request).await?;
+        let mut wanted =
+            if listing == Listing::WithoutSiteLocal { target.without_site_local() } else { target.clone() };
 
-        let (head, body) = match self.upstream.read_objects(response, self.memory_left(caller, &key)).await {
-            Err(error) if error.is::<TooLarge>() => {
-                self.forget(&key);
-                return Ok(Fetched::NotKept);
-            }
-            response => response?.into_parts(),
+        let difference = match self.in_memory(caller, target).filter(|_| !is_for_caller) {
+            Some(collection) => self.compare_slices(&collection, token, &wanted).await?,
+            None => None,
         };
+        if let Some(difference) = &difference {
+            wanted = difference.changed_part(&wanted);
+        }
+
+        let parameters: &[_] = if listing == Listing::MayBeStale { &[("resourceVersion", "0")] } else { &[] };
+        let accept = if !is_for_caller && self.reads_protobuf(target) { slices::ACCEPT } else { &target.accept };
+        let limit = self.memory_left(caller, &key);
+        let Some(response) = self.read_list(token, &wanted.with_parameters(parameters), accept, limit).await? else {
+            self.forget(&key);
+            return Ok(Fetched::NotKept);
+        };
+
+        let (head, body) = response.into_parts();
         if !head.status.is_success() {
             if matches!(head.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
                 self.forget(&key);
@@ -139,9 +143,40 @@ impl PodApi {
         }
 
         let body = self.list_as_json(&head.headers, body)?;
-        let Ok(List { api_version, kind, metadata, items }) = serde_json::from_slice(&body) else {
-            return Ok(Fetched::NotKept);
-        };
+        let Ok(list) = serde_json::from_slice(&body) else { return Ok(Fetched::NotKept) };
+        Ok(Fetched::Stored(self.store_list(caller, target, listing, list, difference).await?))
+    }
+
+    /// Returns kube-apiserver's response, or `None` if it has more than `limit` bytes.
+    pub(super) async fn read_list(
+        &self,
+        token: &str,
+        path_and_query: &str,
+        accept: &str,
+        limit: usize,
+    ) -> anyhow::Result<Option<Response<Bytes>>> {
+        let mut request = get_as(token, path_and_query, accept)?;
+        request.headers_mut().insert(ACCEPT_ENCODING, GZIP);
+        let response = self.upstream.send_promptly(&None, request).await?;
+
+        match self.upstream.read_objects(response, limit).await {
+            Err(error) if error.is::<TooLarge>() => Ok(None),
+            response => response.map(Some),
+        }
+    }
+
+    /// With a `difference`, the list has only the part that has changed.
+    async fn store_list(
+        &self,
+        caller: &Caller,
+        target: &Target,
+        listing: Listing,
+        List { api_version, kind, metadata, items }: List<'_>,
+        difference: Option<Difference>,
+    ) -> anyhow::Result<Arc<Collection>> {
+        let objects = || difference.iter().flat_map(Difference::unchanged_slices).chain(items.objects());
+        let version = difference.as_ref().map_or(metadata.resource_version, |difference| difference.version.clone());
+
         // Only the items of a custom resource name their kind, which need not be the start of the list's.
         let first_kind = items.objects().next().and_then(|first| Some(first["kind"].as_str()?.to_owned()));
         let item_kind = first_kind.unwrap_or_else(|| kind.trim_end_matches("List").into());
@@ -150,20 +185,20 @@ impl PodApi {
         let collection =
             self.in_memory(caller, target).unwrap_or_else(|| Arc::new(Collection::new(self, caller, target)));
         let (view, omits_other_sites) = (self.site.view(), self.omits_other_sites(caller, target));
-        let listed = items.objects().filter(|object| !(omits_other_sites && site_local::is_of_no_use(&view, object)));
+        let listed = objects().filter(|object| !(omits_other_sites && site_local::is_of_no_use(&view, object)));
 
         let kept = match listing {
-            Listing::WithoutSiteLocal => site_local::unlisted_but_needed(&collection, &view, items.objects()),
+            Listing::WithoutSiteLocal => site_local::unlisted_but_needed(&collection, &view, objects()),
             _ => Vec::new(),
         };
-        let doubtful = site_local::doubtful(&kept, ResourceVersion::parse(Some(&metadata.resource_version)));
+        let doubtful = site_local::doubtful(&kept, ResourceVersion::parse(Some(&version)));
 
-        collection.replace(list_type, metadata.resource_version, listed.chain(kept));
+        collection.replace(list_type, version, listed.chain(kept));
         collection.contents().lacks_other_sites = omits_other_sites || listing == Listing::WithoutSiteLocal;
-        self.collections.lock().insert(key.clone(), collection.clone());
-        self.enforce_disk_quota(&key);
+        self.collections.lock().insert(collection.key.clone(), collection.clone());
+        self.enforce_disk_quota(&collection.key);
         self.read_slices(&collection, doubtful).await?;
-        Ok(Fetched::Stored(collection))
+        Ok(collection)
     }
 
     pub(super) fn in_memory(&self, caller: &Caller, target: &Target) -> Option<Arc<Collection>> {

@@ -21,6 +21,7 @@
 //! | `follower.rs` | Keeps a collection up to date with kube-apiserver and with the site |
 //! | `encoding.rs` | Chooses between protobuf and JSON for that |
 //! | `catch_up.rs` | Chooses between the watch and a new list after an outage |
+//! | `changed_slices.rs` | Limits that list to the slices that have changed |
 //! | `sharing.rs` | Lets kube-proxy's collections mirror those of CoreDNS |
 //! | `own_node.rs` | Lets kube-proxy's collection of its Node follow the kubelet's watch |
 //! | `site_local.rs` | Keeps other sites' changes to site-local slices off the link |
@@ -28,6 +29,7 @@
 
 mod catch_up;
 mod certificate;
+mod changed_slices;
 mod collection;
 mod document;
 mod encoding;

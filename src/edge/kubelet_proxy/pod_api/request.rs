@@ -140,6 +140,8 @@ fn json_only(headers: &HeaderMap) -> String {
     choices.join(",")
 }
 
+/// The value of `Accept` for a list of only the objects' metadata.
+pub const ACCEPT_METADATA: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA_LIST: &str = "as=PartialObjectMetadataList";
 const METADATA: &str = "as=PartialObjectMetadata";
 
@@ -152,10 +154,7 @@ impl Target {
             ("discovery.k8s.io/v1", "endpointslices") => Some(KnownResource::EndpointSlices),
             _ => None,
         };
-        let accept = match is_metadata_only {
-            true => format!("application/json;{METADATA_LIST};g=meta.k8s.io;v=v1"),
-            false => "application/json".into(),
-        };
+        let accept = if is_metadata_only { ACCEPT_METADATA } else { "application/json" }.into();
         Self { path: path.into(), query: query.encode_without(&READING_PARAMETERS), accept, resource }
     }
 

@@ -16,7 +16,7 @@ use crate::k8s::site::is_routable;
 use crate::k8s::{NodeName, Uid};
 use crate::keys::{self, label};
 
-const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 
 /// Everything that this node knows better than the cluster does, at one moment.
 #[derive(Debug, Default, PartialEq)]

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{Request, Response, Uri};
 use http_body_util::Full;
 use hyper::client::conn::http2::{Builder, SendRequest};
@@ -198,6 +199,8 @@ impl Upstream {
     async fn monitor_link(&self) {
         let mut backoff = Backoff::new(MIN_PROBE_BACKOFF, MAX_PROBE_BACKOFF);
         loop {
+            // This probe also answers a request that was made before it.
+            self.probe_requested.notified().now_or_never();
             let outage = self.probe().await.err().map(|error| format!("{error:#}"));
             let is_online = outage.is_none();
             self.publish_outage(outage);
