@@ -141,7 +141,7 @@ fn check_for_leaks(env: &TestEnv, processes: &[MonitoredProcess]) -> Checks {
 
     let has_no_pull_pods = || !env.sh("kubectl get pods -l holdfast.dev/pull -o name").ok().contains("pod/");
     checks.record(eventually(has_no_pull_pods), || "pull pods".into());
-    checks.record(eventually(|| !has_in_flight_upgrades(env)), || "in-flight upgrades".into());
+    checks.record(eventually(|| in_flight_upgrades().is_empty()), || format!("in flight: {:?}", in_flight_upgrades()));
 
     for process in processes {
         checks.record(eventually(|| process.is_near_initial_usage()), || process.describe_growth());
@@ -149,13 +149,16 @@ fn check_for_leaks(env: &TestEnv, processes: &[MonitoredProcess]) -> Checks {
     checks
 }
 
-fn has_in_flight_upgrades(env: &TestEnv) -> bool {
+/// The records of each rollout state that has any.
+fn in_flight_upgrades() -> Vec<Value> {
     // `ledger` is the stored name of a rollout state, and `turns` that of its map of in-flight upgrades.
-    let rollout_states = env.sh(format!("{SYSTEM} get configmaps -l holdfast.dev/ledger -o yaml")).ok();
+    let config_maps = list("/api/v1/namespaces/holdfast-system/configmaps?labelSelector=holdfast.dev/ledger");
+    // A truncated one is rebuilt only when its DaemonSet next needs it, which the agents' never does here.
+    let states = config_maps.iter().filter_map(|config_map| text(&config_map["data"]["ledger.json"]).parse().ok());
+    let records: Vec<_> = states.map(|mut state: Value| state["turns"].take()).collect();
 
-    // Without this, a selector that matches nothing would pass for an empty map.
-    assert_has(&rollout_states, r#""turns":{"#);
-    rollout_states.contains(r#""turns":{""#)
+    assert!(records.len() >= 3, "each of the workload's DaemonSets should have a rollout state: {config_maps:?}");
+    records.into_iter().filter(|records| *records != json!({})).collect()
 }
 
 /// Adds a line to the timeline on standard error, which helps to explain a violation.
