@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::convert;
 use crate::harness::*;
 
+const CURRENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const STATE: &str = "/var/lib/holdfast-cache";
 const OBJECTS: &str = "/var/lib/holdfast-cache/objects";
@@ -79,6 +81,14 @@ fn call_cache(node: &Node, certificate: &str) -> Shell {
     node.sh(&format!("curl -sS --insecure {certificate} https://127.0.0.1:10269/api/v1/nodes/{node}"))
 }
 
+/// Calls with the certificate that the kubelet has now, since an earlier test may have made it renew its first one.
+fn call_cache_as_kubelet(node: &Node) -> Shell {
+    // The link can be absolute, and must then be followed in the node's file system.
+    let target = std::fs::read_link(node.file(CURRENT_CERTIFICATE)).unwrap();
+    let certificate = Path::new(CURRENT_CERTIFICATE).with_file_name(target.file_name().unwrap());
+    call_cache(node, &format!("--cert {}", node.file(certificate.to_str().unwrap()).display()))
+}
+
 #[track_caller]
 fn assert_handshake_fails(call: Shell) {
     // Depending on timing, curl sees the alert or the closed connection while it connects, sends or receives.
@@ -117,7 +127,7 @@ fn node_reboots_offline_twice_and_then_converges() {
     }
     assert_handshake_fails(call_cache(node, "--cert $PKI/admin.crt --key $PKI/admin.key"));
     assert_handshake_fails(call_cache(node, ""));
-    call_cache(node, &format!("--cert $PKI/{node}.crt --key $PKI/{node}.key")).reply().is(200, "Node");
+    call_cache_as_kubelet(node).reply().is(200, "Node");
     wait_for(|| on_disk(node, "9000-01-01T00:00:00Z"), |is_there| *is_there);
     let cached_tokens = || node.scrape(CACHE_METRICS_PORT).find(r#"holdfast_cache_objects{resource="tokens"}"#);
     wait_for(cached_tokens, |tokens| *tokens >= Some(5.0));
@@ -246,20 +256,20 @@ fn cache_follows_the_kubelets_renewal_and_passes_through_on_a_full_disk() {
     let aging =
         params.signed_by(&key, &rcgen::Issuer::from_ca_cert_pem(&read("ca.crt"), ca_key).unwrap()).unwrap().pem()
             + &key.serialize_pem();
-    let current = node.file("/var/lib/kubelet/pki/kubelet-client-current.pem");
+    let current = node.file(CURRENT_CERTIFICATE);
     std::fs::write(&current, &aging).unwrap();
     sh(format!("{in_its_mounts} /usr/local/sbin/systemctl restart kubelet")).ok();
     let request = wait_for_text(|| sh("kubectl get csr -o name").ok(), "csr-");
     sh(format!("kubectl certificate approve {request}")).ok();
-    let link = wait_for(|| std::fs::read_link(&current).unwrap(), |link| !link.ends_with("first.pem"));
+    wait_for(|| std::fs::read_link(&current).unwrap(), |link| !link.ends_with("first.pem"));
     let heartbeats = node.scrape(CACHE_METRICS_PORT).value("holdfast_cache_heartbeats_total");
     wait_for(
         || node.scrape(CACHE_METRICS_PORT).value("holdfast_cache_heartbeats_total"),
         |now| *now > heartbeats + 1.0,
     );
-    let call_with = |file: &str| call_cache(node, &format!("--cert {}", node.file(file).display()));
-    call_with(link.to_str().unwrap()).reply().is(200, "Node");
-    assert_handshake_fails(call_with("/var/lib/kubelet/pki/first.pem"));
+    call_cache_as_kubelet(node).reply().is(200, "Node");
+    let replaced = node.file("/var/lib/kubelet/pki/first.pem");
+    assert_handshake_fails(call_cache(node, &format!("--cert {}", replaced.display())));
 
     fill_disk();
     convert(&format!("--edge-nodes {node} --offline-reboot=false")).ok();
