@@ -33,8 +33,9 @@ fn kubeconfig(node: &Node) -> String {
     std::fs::read_to_string(node.file(KUBECONFIG)).unwrap()
 }
 
-/// A Deployment whose pod needs a ConfigMap, a Secret and a token. Its shell is `NAME-runs` only with all three.
+/// A Deployment whose pod needs a ConfigMap, a Secret and a token. `shell_of` finds its process only if it has all three.
 fn deploy(env: &TestEnv, name: &str, node: &Node) {
+    let namespace = &env.namespace;
     env.sh(format!(
         "kubectl create configmap {name} --from-literal word=first
         kubectl create secret generic {name} --from-literal key=runs-{name}"
@@ -42,7 +43,7 @@ fn deploy(env: &TestEnv, name: &str, node: &Node) {
     .ok();
     let script = format!(
         "[ -s /config/word ] && [ -s /var/run/secrets/kubernetes.io/serviceaccount/token ] \
-            && exec sh -c 'sleep 9999; true' $KEY-on-{node}"
+            && exec sh -c 'sleep 9999; true' $KEY-in-{namespace}"
     );
     let main = json!({
         "name": "main", "image": "lab.local/box:1", "command": ["sh", "-c", script],
@@ -60,12 +61,13 @@ fn deploy(env: &TestEnv, name: &str, node: &Node) {
         "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
     });
     env.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}));
-    shell_of(node, name);
+    shell_of(env, node, name);
 }
 
+/// The namespace tells the pod from one of the same name that an earlier test has left to stop on the node.
 #[track_caller]
-fn shell_of(node: &Node, name: &str) -> String {
-    node.pid_of(&format!("runs-{name}-on-"))
+fn shell_of(env: &TestEnv, node: &Node, name: &str) -> String {
+    node.pid_of(&format!("runs-{name}-in-{}", env.namespace))
 }
 
 /// The names of the pods that have a process on the node. An offline kubelet cannot authorize anyone to ask it.
@@ -118,9 +120,9 @@ fn node_reboots_offline_twice_and_then_converges() {
         "type": "Odd", "status": "True", "reason": "Odd", "message": "", "lastTransitionTime": "9999-12-31T23:59:59-23:59",
     });
     merge_patch(&env.path("/api/v1", "services/odd/status"), &json!({"status": {"conditions": [condition]}}));
-    let (original, shell) = (kubeconfig(node), shell_of(node, "shop"));
+    let (original, shell) = (kubeconfig(node), shell_of(&env, node, "shop"));
     enable_cache(node, "").ok();
-    assert_eq!(shell_of(node, "shop"), shell, "running containers are not restarted");
+    assert_eq!(shell_of(&env, node, "shop"), shell, "running containers are not restarted");
     assert_has(&enable_cache(node, "").ok(), "Nothing to change");
     for name in ["doomed", "torn"] {
         deploy(&env, name, node);
@@ -147,7 +149,7 @@ fn node_reboots_offline_twice_and_then_converges() {
     sh(format!("lab reboot {bare}")).ok();
     for _ in 0..2 {
         sh(format!("lab reboot {node}")).ok();
-        assert_ne!(shell_of(node, "shop"), shell_of(node, "doomed"));
+        assert_ne!(shell_of(&env, node, "shop"), shell_of(&env, node, "doomed"));
         assert!(!wait_for_text(|| running_pods(node), &till).contains("torn"));
         wait_for(
             || node.local_api("GET", "/pods"),
@@ -158,9 +160,9 @@ fn node_reboots_offline_twice_and_then_converges() {
     assert_eq!(tasks(bare), 0, "without the cache nothing runs");
 
     assert!(on_disk(node, "doomed"));
-    let shell = shell_of(node, "shop");
+    let shell = shell_of(&env, node, "shop");
     [node, bare].into_iter().for_each(Node::reconnect);
-    shell_of(node, "torn");
+    shell_of(&env, node, "torn");
     wait_for(|| running_pods(node), |pods| pods.contains("shop") && !pods.contains("doomed"));
     wait_for(|| on_disk(node, "doomed"), |is_there| !is_there);
     // The kubelet refreshes a pod's volumes when the pod changes, and otherwise only once a minute.
@@ -170,7 +172,7 @@ fn node_reboots_offline_twice_and_then_converges() {
     // The kubelet can sync its pods some seconds before it reports the node as ready again.
     node.wait_until_ready();
     sh(format!("holdfast revert --yes --nodes {node}")).ok();
-    assert_eq!((kubeconfig(node), shell_of(node, "shop")), (original, shell));
+    assert_eq!((kubeconfig(node), shell_of(&env, node, "shop")), (original, shell));
     assert!(!node.file(OBJECTS).exists() && node.is_ready());
 }
 
